@@ -1,0 +1,11 @@
+"""Where we keep files between runs."""
+
+import os
+from pathlib import Path
+
+
+def cache_dir() -> Path:
+    """The user's own cache folder. It may not exist yet, and may be dropped at any time."""
+    if chosen := os.environ.get("NPU_INDUCTOR_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "npu_inductor"
