@@ -1,0 +1,90 @@
+"""Memory: a buffer is one allocation, and every tensor is a strided view of one."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from npu_inductor.ir.index import Index
+from npu_inductor.ir.sizes import Size, normal, product
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Element 0 is at the data pointer of the tensor that holds it. Equal only to itself."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    device: torch.device
+
+    @cached_property
+    def whole(self) -> "View":
+        return View(self, self.dtype, self.shape, self.strides)
+
+    @cached_property
+    def span(self) -> Size:
+        """Elements from the first to one past the last. It means nothing if a symbolic size turns out 0."""
+        if 0 in self.shape:
+            return 0
+        return normal(1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides)))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A value that only eager calls can use: a complex or sparse tensor, a generator, any other object."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class View:
+    """Strides and offset count elements of `dtype`, which differs from the buffer's in a bit cast."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def index(self) -> Index:
+        """Its address in a kernel that has an axis for each dim."""
+        return Index(tuple(0 if size == 1 else s for size, s in zip(self.shape, self.strides)), self.offset)
+
+    def expand(self, shape: tuple[Size, ...]) -> "View":
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + self.index.strides)
+
+    def permute(self, dims: "list[int] | tuple[int, ...]") -> "View":
+        return replace(self, shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
+
+    def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        offset = normal(self.offset + start * strides[dim])
+        shape[dim], strides[dim] = normal(length), normal(strides[dim] * step)
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), offset)
+
+    def select(self, dim: int, position: Size) -> "View":
+        return self.narrow(dim, position, 1).permute([d for d in range(self.rank) if d != dim])
+
+    def unsqueeze(self, dim: int) -> "View":
+        shape, strides = self.shape, self.strides
+        return replace(self, shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], 0, *strides[dim:]))
+
+    def unflatten(self, dim: int, outer: Size, inner: Size) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim : dim + 1] = outer, inner
+        strides[dim : dim + 1] = normal(strides[dim] * inner), strides[dim]
+        return replace(self, shape=tuple(shape), strides=tuple(strides))

@@ -1,0 +1,194 @@
+"""The kernel: one loop nest, and what it stores. Every op lowers to these, and fusion joins them into larger ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from npu_inductor.ir import sizes as sz
+from npu_inductor.ir.buffers import Buffer
+from npu_inductor.ir.index import Index, coalesce
+from npu_inductor.ir.scalar_ops import OPS
+from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Position, Reduce, Scan, Value, walk
+
+
+class Origin(NamedTuple):
+    """An op of the traced graph, and the user's line that it came from."""
+
+    op: str
+    location: str = ""  # "file:line"
+    code: str = ""
+    node: str = ""  # its name in the graph
+
+
+class Store(NamedTuple):
+    """Write a value, narrowed to the storage type. With a combiner, combine it with what is there."""
+
+    access: Access
+    value: Value
+    combiner: str | None = None
+
+    @property
+    def scatters(self) -> bool:
+        return self.combiner is not None or not self.access.is_plain
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """The first `outer` axes are independent: no two of their points touch the same stored element.
+
+    The inner axes are what `Reduce` and `Scan` run over. In a scatter, which holds neither, they are those along which
+    stores may collide, and the last in row-major order wins. A plain store writes once at each point of the axes that
+    its index uses. Loads see memory as it was before the kernel. Nothing runs unless `when`, a scalar, holds.
+    """
+
+    sizes: tuple[sz.Size, ...]
+    outer: int
+    stores: tuple[Store, ...]
+    origins: tuple[Origin, ...] = ()
+    when: Value | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def inner_axes(self) -> frozenset[int]:
+        return frozenset(range(self.outer, self.rank))
+
+    @cached_property
+    def values(self) -> list[Value]:
+        """In an order in which they can be computed."""
+        roots = [value for store in self.stores for value in (store.value, *store.access.args)]
+        return walk(roots if self.when is None else [self.when, *roots])
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [value for value in self.values if isinstance(value, Load)]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [store.access for store in self.stores] + [load.access for load in self.loads]
+
+    @cached_property
+    def indices(self) -> list[Index]:
+        positions = [value.index for value in self.values if isinstance(value, Position)]
+        return [access.index for access in self.accesses] + positions
+
+    @cached_property
+    def scatters(self) -> bool:
+        return any(store.scatters for store in self.stores)
+
+    @cached_property
+    def scans(self) -> bool:
+        return any(isinstance(value, Scan) for value in self.values)
+
+    @cached_property
+    def checks(self) -> bool:
+        return any(isinstance(value, Checked) for value in self.values)
+
+    @cached_property
+    def cost(self) -> int:
+        """Arithmetic at one point, roughly in vector instructions."""
+        return sum(OPS[value.name].cost for value in self.values if isinstance(value, Op))
+
+    @cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset(store.access.buffer for store in self.stores)
+
+    @cached_property
+    def reads(self) -> frozenset[Buffer | sz.Symbol]:
+        updated = [store.access.buffer for store in self.stores if store.scatters]
+        return frozenset([load.access.buffer for load in self.loads] + updated) | sz.symbols(self._scalars())
+
+    def _scalars(self) -> Iterator[sz.Scalar]:
+        yield from self.sizes
+        for index in self.indices:
+            yield from (*index.strides, index.offset)
+        for access in self.accesses:
+            yield from (stride for _, stride in access.gathers)
+        for buffer in self.writes:
+            yield from (*buffer.shape, *buffer.strides)
+        yield from (value.value for value in self.values if isinstance(value, Const))
+
+    @cached_property
+    def axes_of(self) -> dict[Value, frozenset[int]]:
+        """The axes along which each value varies."""
+        result: dict[Value, frozenset[int]] = {}
+        for value in self.values:
+            axes = frozenset[int]().union(*(result[arg] for arg in value.args))
+            if isinstance(value, Load):
+                axes |= value.access.index.axes
+            elif isinstance(value, Position):
+                axes = value.index.axes
+            elif isinstance(value, Reduce):
+                axes -= self.inner_axes
+            elif isinstance(value, Scan):
+                axes |= self.inner_axes
+            result[value] = axes
+        return result
+
+    def footprint(self, access: Access) -> int:
+        """Typical bytes that an access moves through memory."""
+        axes = access.index.axes.union(*(self.axes_of[arg] for arg, _ in access.gathers))
+        elements = 1
+        for axis in axes:
+            elements *= sz.hint(self.sizes[axis])
+        return elements * access.dtype.itemsize
+
+    def rewrite(
+        self, change: Callable[[Value], Value] | None = None, reindex: Callable[[Index], Index] | None = None
+    ) -> "Kernel":
+        """Rebuild each value from its new arguments and index, and then pass it through `change`."""
+        new: dict[Value, Value] = {}
+        for value in self.values:
+            args = tuple(new[arg] for arg in value.args)
+            same = args == value.args and not (reindex and isinstance(value, Load | Position))
+            rebuilt = value if same else value.rebuild(args, reindex)
+            new[value] = change(rebuilt) if change else rebuilt
+        stores = tuple(
+            Store(access.rebuild([new[arg] for arg in access.args], reindex), new[value], combiner)
+            for access, value, combiner in self.stores
+        )
+        return replace(self, stores=stores, when=None if self.when is None else new[self.when])
+
+    def over(self, sizes: Sequence[sz.Size], outer: int, mapping: Sequence[Index]) -> "Kernel":
+        """The same kernel on new axes, with old axis k standing for `mapping[k]`."""
+        rank = len(sizes)
+        if rank == self.rank and all(image == Index.axis(k, rank) for k, image in enumerate(mapping)):
+            unchanged = (tuple(sizes), outer) == (self.sizes, self.outer)
+            return self if unchanged else replace(self, sizes=tuple(sizes), outer=outer)
+        moved = self.rewrite(reindex=cache(lambda index: index.substitute(mapping, rank)))
+        return replace(moved, sizes=tuple(sizes), outer=outer)
+
+    def simplified(self) -> "Kernel":
+        """With as few axes as possible, ordered as memory is. Inner axes of a scatter keep their order."""
+        outer, inner = list(range(self.outer)), list(range(self.outer, self.rank))
+        # Stores decide the order of a pointwise kernel, and the largest accesses that of any other.
+        guides = sorted(self.accesses, key=lambda access: -self.footprint(access)) if inner else self.accesses
+        outer = _memory_order(outer, guides)
+        inner = inner if self.scatters else _memory_order(inner, guides)
+        runs = coalesce(self.sizes, self.indices, outer)
+        count = len(runs)
+        runs += coalesce(self.sizes, self.indices, inner)
+        if len(runs) == count and any(isinstance(value, Reduce | Scan) for value in self.values):
+            runs.append((-1, 1))
+        place = {axis: k for k, (axis, _) in enumerate(runs)}
+        mapping = [Index.axis(place.get(axis, -1), len(runs)) for axis in range(self.rank)]
+        return self.over([size for _, size in runs], count, mapping)
+
+
+def _memory_order(axes: list[int], guides: Sequence[Access]) -> list[int]:
+    """Outermost first. The first guide that walks both of two axes decides between them."""
+
+    def outside(a: int, b: int) -> bool:
+        for access in guides:
+            first, second = (abs(sz.hint(access.index.strides[axis])) for axis in (a, b))
+            if first and second and first != second:
+                return first > second
+        return False
+
+    order: list[int] = []
+    for axis in axes:
+        order.insert(next((k for k, placed in enumerate(order) if outside(axis, placed)), len(order)), axis)
+    return order

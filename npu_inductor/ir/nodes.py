@@ -1,0 +1,212 @@
+"""A program: steps that run in order over buffers and host scalars. `If` and `While` hold regions of steps.
+
+Each step says what it `reads` and `writes`, and passes may reorder steps that do not conflict.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from npu_inductor.ir import sizes
+from npu_inductor.ir.buffers import Buffer, Opaque, View
+from npu_inductor.ir.kernel import Kernel, Origin
+from npu_inductor.ir.sizes import Scalar, Symbol
+from npu_inductor.runtime.reasons import Reason
+
+Resource = Buffer | Opaque | Symbol
+
+
+def resources(tree: Any) -> frozenset[Resource]:
+    """All that a nest of arguments refers to."""
+    if isinstance(tree, View):
+        return sizes.symbols((*tree.shape, *tree.strides, tree.offset)) | {tree.buffer}
+    if isinstance(tree, Buffer | Opaque):
+        return frozenset([tree])
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        return frozenset[Resource]().union(*map(resources, tree))
+    return sizes.symbols([tree])
+
+
+class Binding(NamedTuple):
+    """A symbol read off a tensor: `source` is "size", "stride" or "storage_offset"."""
+
+    symbol: Symbol
+    tensor: Buffer | Opaque
+    source: str
+    dim: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An op run by PyTorch: a library call on purpose, or eagerly for a `reason`.
+
+    `results` nests as the op's result does; None drops a part. A result gets its buffer's strides, by a copy if need be.
+    """
+
+    op: str  # "aten.mm.default"
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: Any
+    origin: Origin
+    reason: Reason | None = None
+    detail: str = ""
+    bindings: tuple[Binding, ...] = ()
+    mutates: tuple[Buffer | Opaque, ...] = ()
+    has_effect: bool = False  # it stays even if its results are unused, and no step moves across it
+    aliases: bool = False  # a result may share memory with an argument
+    by_cpu: bool = False  # arguments go to the CPU, and results come back
+
+    @cached_property
+    def reads(self) -> frozenset[Resource]:
+        layouts = [made.whole for made in self.writes if isinstance(made, Buffer)]
+        return resources((self.args, self.kwargs)) | (resources(layouts) - self.writes)
+
+    @cached_property
+    def writes(self) -> frozenset[Resource]:
+        return resources((self.results, self.mutates, [binding.symbol for binding in self.bindings]))
+
+
+@dataclass(frozen=True, eq=False)
+class Assign:
+    """Give a symbol the value of an expression, or of a one-element tensor, which waits for the device."""
+
+    symbol: Symbol
+    value: View | Scalar
+    origin: Origin
+
+    @cached_property
+    def reads(self) -> frozenset[Resource]:
+        return resources(self.value)
+
+    @cached_property
+    def writes(self) -> frozenset[Resource]:
+        return frozenset([self.symbol])
+
+
+@dataclass(frozen=True, eq=False)
+class Assert:
+    """Raise unless a host scalar holds. Later steps rely on it, so none moves across it."""
+
+    condition: Scalar
+    message: str
+    origin: Origin
+
+    @cached_property
+    def reads(self) -> frozenset[Resource]:
+        return resources(self.condition)
+
+    @property
+    def writes(self) -> frozenset[Resource]:
+        return frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    """Both regions write the same result buffers, so the merge is free."""
+
+    predicate: View | Scalar  # one bool element, or a host scalar
+    then: "Region"
+    otherwise: "Region"
+    origin: Origin
+    strategy: str = "host"
+    reason: str = ""
+
+    @property
+    def regions(self) -> tuple["Region", "Region"]:
+        return self.then, self.otherwise
+
+    def with_regions(self, then: "Region", otherwise: "Region") -> "If":
+        return replace(self, then=then, otherwise=otherwise)
+
+    @cached_property
+    def reads(self) -> frozenset[Resource]:
+        return resources(self.predicate).union(*(step.reads for step in self.then + self.otherwise))
+
+    @cached_property
+    def writes(self) -> frozenset[Resource]:
+        return frozenset[Resource]().union(*(step.writes for step in self.then + self.otherwise))
+
+
+@dataclass(frozen=True, eq=False)
+class While:
+    """Run `test`, and while `predicate` then holds, `body`, which updates the state in place.
+
+    Each `history` buffer stacks a view as it is after every trip, or as it began if there is none; `trips` is its length.
+    """
+
+    test: "Region"
+    predicate: View | Scalar
+    body: "Region"
+    origin: Origin
+    history: tuple[tuple[View, Buffer], ...] = ()
+    trips: Symbol | None = None
+
+    @property
+    def regions(self) -> tuple["Region", "Region"]:
+        return self.test, self.body
+
+    def with_regions(self, test: "Region", body: "Region") -> "While":
+        return replace(self, test=test, body=body)
+
+    @cached_property
+    def reads(self) -> frozenset[Resource]:
+        own = resources((self.predicate, [view for view, _ in self.history]))
+        return own.union(*(step.reads for step in self.test + self.body))
+
+    @cached_property
+    def writes(self) -> frozenset[Resource]:
+        own = resources((self.trips, [buffer for _, buffer in self.history]))
+        return own.union(*(step.writes for step in self.test + self.body))
+
+
+Step = Kernel | Call | Assign | Assert | If | While
+Region = tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    inputs: tuple[Buffer | Opaque | Symbol | None, ...]
+    bindings: tuple[Binding, ...]
+    steps: Region
+    outputs: tuple[Any, ...]  # views, opaque values, scalars and None
+    constants: Mapping[Buffer | Opaque, torch.Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def given(self) -> frozenset[Resource]:
+        """What exists before the first step."""
+        return resources((self.inputs, list(self.constants), [binding.symbol for binding in self.bindings]))
+
+
+def all_steps(region: Region) -> Iterator[Step]:
+    """The steps of a region, each followed by those inside it."""
+    for step in region:
+        yield step
+        if isinstance(step, If | While):
+            for inner in step.regions:
+                yield from all_steps(inner)
+
+
+def map_regions(region: Region, change: Callable[[Region], Region]) -> Region:
+    """Apply a change to every region, innermost first."""
+    return change(
+        tuple(
+            step.with_regions(*(map_regions(inner, change) for inner in step.regions))
+            if isinstance(step, If | While)
+            else step
+            for step in region
+        )
+    )
+
+
+def own_reads(step: Step) -> frozenset[Resource]:
+    """What a step reads itself, apart from the steps inside it."""
+    return step.with_regions((), ()).reads if isinstance(step, If | While) else step.reads
+
+
+def own_writes(step: Step) -> frozenset[Resource]:
+    return step.with_regions((), ()).writes if isinstance(step, If | While) else step.writes

@@ -1,0 +1,217 @@
+"""The Plan: a compiled program as plain data. The JIT, the cache and artifacts all run this one form.
+
+Tensors and scalars are variables, referred to by name. Dtypes and devices are strings, and sizes are `Expr`s.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_inductor.runtime.expressions import Expr
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A tensor or object, whole, as an argument or result."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A view of a tensor variable. `offset` counts from its data pointer, and `dtype` is set only in a bit cast."""
+
+    name: str
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    offset: Expr = 0
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A host scalar as an argument."""
+
+    expr: Expr
+
+
+@dataclass(frozen=True)
+class Literal:
+    """An argument with no JSON form: `kind` is "dtype", "device", "layout", "memory_format" or "complex"."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Binding:
+    """`symbol = tensor.source(dim)`, where source is "size", "stride" or "storage_offset"."""
+
+    symbol: str
+    tensor: str
+    source: str
+    dim: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """The layout of a tensor variable. As a step, it allocates one."""
+
+    name: str
+    dtype: str
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    device: str
+
+
+@dataclass(frozen=True)
+class Free:
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Native:
+    """One call into the plan's host library, which runs a whole region."""
+
+    function: str
+    tensors: tuple[str, ...]
+    integers: tuple[Expr, ...]
+    floats: tuple[Expr, ...]
+    kernels: tuple[str, ...]  # those that it may run
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a Triton kernel."""
+
+    kernel: str
+    args: tuple[Variable | Strided | Computed, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A PyTorch op. Arguments are nests of tuples over the four kinds of argument above and JSON's own scalars.
+
+    `results` nests as the op's result does, over `Tensor` (forced to that layout), `Variable` and None.
+    """
+
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: Any
+    bindings: tuple[Binding, ...] = ()
+    by_cpu: bool = False
+    reason: str | None = None  # the name of a `Reason`, for an eager op
+    location: str = ""
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Set a symbol from an expression, or by reading a one-element tensor."""
+
+    symbol: str
+    value: Variable | Strided | Computed
+    location: str = ""
+
+
+@dataclass(frozen=True)
+class Assert:
+    condition: Expr
+    message: str
+
+
+@dataclass(frozen=True)
+class If:
+    predicate: Variable | Strided | Computed
+    then: tuple["Step", ...]
+    otherwise: tuple["Step", ...]
+    strategy: str = "host"
+    location: str = ""
+
+
+@dataclass(frozen=True)
+class While:
+    """Each `history` tensor stacks its view after every trip, or before the first if there is none."""
+
+    test: tuple["Step", ...]
+    predicate: Variable | Strided | Computed
+    body: tuple["Step", ...]
+    history: tuple[tuple[Variable | Strided, Tensor], ...] = ()
+    trips: str | None = None
+    location: str = ""
+
+
+Step = Tensor | Free | Native | Launch | Call | Assign | Assert | If | While
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A generated kernel. `signature` and `constants` are for Triton only."""
+
+    name: str
+    source: str
+    ops: tuple[str, ...]
+    locations: tuple[str, ...] = ()
+    signature: dict[str, str] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    ir: str = ""
+
+
+@dataclass(frozen=True)
+class Check:
+    """The error behind a fault code. Code n is `Plan.checks[n - 1]`."""
+
+    message: str
+    is_index: bool
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    op: str
+    location: str
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+    location: str
+    kind: str  # the name of a `Reason`
+
+
+@dataclass(frozen=True)
+class Branch:
+    strategy: str
+    reason: str
+    location: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str
+    device: str
+    inputs: tuple[Tensor | Variable | None, ...]
+    bindings: tuple[Binding, ...]
+    constants: tuple[str, ...]  # their values travel beside the plan
+    steps: tuple[Step, ...]
+    outputs: tuple[Any, ...]
+    mutated: tuple[str, ...] = ()  # inputs that are written
+    kernels: tuple[Kernel, ...] = ()
+    checks: tuple[Check, ...] = ()
+    header: str = ""  # host: the C++ that stands before each unit, and before a kernel's source
+    units: tuple[str, ...] = ()  # host: the translation units of its library
+    library_calls: tuple[LibraryCall, ...] = ()
+    fallbacks: tuple[Fallback, ...] = ()
+    branches: tuple[Branch, ...] = ()
+
+
+def all_steps(steps: tuple[Step, ...]) -> Iterator[Step]:
+    """The steps, each followed by those inside it."""
+    for step in steps:
+        yield step
+        if isinstance(step, If):
+            yield from all_steps(step.then + step.otherwise)
+        elif isinstance(step, While):
+            yield from all_steps(step.test + step.body)

@@ -1,0 +1,15 @@
+"""What the rest of the compiler may ask of any target."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # "host", "ascend" or "cuda"
+    device: torch.device  # where the kernels' tensors live; the CPU when Triton's interpreter runs them
+    has_fp64: bool = True
+    # Fusion stops here, so that a kernel's live values fit the registers or the on-chip buffer.
+    max_values: int = 400
+    max_buffers: int = 48
