@@ -1,0 +1,150 @@
+"""Builds the kernels of dense.h on their own and calls them on tensors, for their tests and their benchmark."""
+
+import ctypes
+import functools
+import math
+import subprocess
+from collections.abc import Callable, Sequence
+from ctypes import c_double, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+TEMPLATES = Path(__file__).parent.parent / "codegen_templates" / "cpp"
+HEADERS = ["runtime.h", "simd.h", "simd_ops.h", "simd_memory.h", "vecmath.h", "dense.h", "microkernel.h"]
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"]
+ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+METHODS = ["direct", "winograd", "depthwise"]
+STRIP = 16
+
+Epilogue = ctypes.CFUNCTYPE(None, c_void_p, *[c_int64] * 5, c_void_p, c_int64)
+
+# Twelve independent chains of multiply-adds, in registers.
+PEAK_PROBE = """
+extern "C" long long npu_spin(float* seed) {
+  using namespace npu;
+  Vec<f32> x = splat(*seed), sums[12];
+  NPU_UNROLL for (int i = 0; i < 12; ++i) sums[i] = splat(*seed + i);
+  for (int step = 0; step < 50000; ++step) {
+    NPU_UNROLL for (int i = 0; i < 12; ++i) sums[i] = multiply_add(x, x, sums[i]);
+  }
+  NPU_UNROLL for (int i = 0; i < 12; ++i) *seed += fold_add(sums[i]) * 0;
+  return 2LL * W * 12 * 50000;
+}
+"""
+
+
+def pack(b: Tensor) -> Tensor:
+    """B[..., K, N] in the packed format of dense.h."""
+    depth, columns = b.shape[-2:]
+    pair = 2 if b.dtype == torch.bfloat16 else 1
+    rows, strips = math.ceil(depth / pair), math.ceil(columns / STRIP)
+    padded = F.pad(b, (0, strips * STRIP - columns, 0, rows * pair - depth))
+    return padded.reshape(*b.shape[:-2], rows, pair, strips, STRIP).movedim((-2, -3), (-4, -1)).contiguous()
+
+
+def pack_convolution(weight: Tensor, method: str) -> Tensor:
+    """A weight [output channel, channel, kernel row, kernel column] as a Convolution's method wants it."""
+    if method == "winograd":
+        g = torch.tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], dtype=torch.float64)
+        return pack((g @ weight.double() @ g.T).float().permute(2, 3, 1, 0))
+    return pack(weight.permute(2, 3, 1, 0).flatten(0, 2))
+
+
+def structure(*fields: Tensor | int | float | None) -> ctypes.Array:
+    """Every field of dense.h's structs is 8 bytes wide. A tensor stands for its address, and is kept alive."""
+    words = (c_int64 * len(fields))()
+    for index, field in enumerate(fields):
+        if isinstance(field, float):
+            c_double.from_buffer(words, 8 * index).value = field
+        else:
+            words[index] = field.data_ptr() if isinstance(field, Tensor) else field or 0
+    words.fields = fields
+    return words
+
+
+def heads(*tensors: Tensor | None) -> list:
+    return [field for t in tensors for field in ((0, 0, 0, 0) if t is None else (t, *t.stride()[:3]))]
+
+
+class Context(ctypes.Structure):
+    _fields_ = (("services", c_void_p), ("threads", c_int), ("fault", c_int))
+
+
+class Dense:
+    """Each method prepares a call. The call runs the kernel and returns its result."""
+
+    def __init__(self, folder: Path, compiler: str, flags: Sequence[str], threads: int):
+        self.folder, self.command = folder, [compiler, *FLAGS, *flags]
+        self.libraries: dict[str, ctypes.CDLL] = {}
+        openmp = ctypes.CDLL(torch._C.__file__)
+        names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+        calls = [ctypes.cast(getattr(openmp, name, None), c_void_p).value for name in names]
+        self.services = structure(*calls, *[0] * 64)
+        self.context = Context(ctypes.addressof(self.services), threads, 0)
+
+    def library(self, name: str, source: str = "") -> ctypes.CDLL:
+        if name not in self.libraries:
+            text = "".join((TEMPLATES / header).read_text() for header in HEADERS)
+            text += source or (TEMPLATES / f"{name}.cpp").read_text()
+            path = self.folder / f"{name}.so"
+            command = [*self.command, "-shared", "-fPIC", "-x", "c++", "-", "-o", path]
+            subprocess.run(command, input=text, text=True, check=True)
+            self.libraries[name] = ctypes.CDLL(str(path))
+        return self.libraries[name]
+
+    def prepare(self, library: str, function: str, result, *structures: ctypes.Array) -> Callable:
+        run = functools.partial(getattr(self.library(library), function), ctypes.byref(self.context), *structures)
+
+        def call():
+            run()
+            if self.context.fault:
+                raise MemoryError(function)
+            return result
+
+        return call
+
+    def peak_probe(self) -> tuple[int, Callable]:
+        """The flops of one call of a loop that does nothing else, and that call."""
+        spin = functools.partial(self.library("peak", PEAK_PROBE).npu_spin, ctypes.byref(ctypes.c_float(1)))
+        return spin(), spin
+
+    def matmul(self, a: Tensor, b: Tensor, packed=False, epilogue=None, out: Tensor | None = None) -> Callable:
+        (batch, m, k), n = a.shape, b.shape[2]
+        out = torch.full((batch, m, n), math.nan) if out is None else out
+        b = pack(b) if packed else b
+        operands = (a, *a.stride(), b, *b.stride()[:3], packed)
+        problem = structure(ELEMENTS[a.dtype], batch, m, n, k, *operands, ctypes.cast(epilogue, c_void_p).value, out)
+        return self.prepare("matmul", "npu_matmul", out, problem)
+
+    def convolution(self, x: Tensor, weight: Tensor, stride, padding, dilation, method: str, epilogue=None) -> Callable:
+        geometry = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
+        sides = [(side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in geometry]
+        out = torch.full((x.shape[0], *sides, weight.shape[0]), math.nan)
+        x = x.permute(0, 2, 3, 1)
+        sizes = (*x.shape, *out.shape[1:], *weight.shape[2:], *stride, *padding, *dilation)
+        operands = (x, *x.stride()[:3], METHODS.index(method), pack_convolution(weight, method))
+        problem = structure(*sizes, *operands, ctypes.cast(epilogue, c_void_p).value, out)
+        return self.prepare("convolution", "npu_convolution", out.permute(0, 3, 1, 2), problem)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask=None, causal=False, scale=None) -> Callable:
+        out, logsumexp = torch.full_like(q, math.nan), torch.full(q.shape[:3], math.nan)
+        problem = attention_problem(q, k, v, out, logsumexp, mask, causal, scale)
+        return self.prepare("attention", "npu_attention", (out, logsumexp), problem)
+
+    def attention_backward(self, upstream, q, k, v, out, logsumexp, mask=None, causal=False, scale=None) -> Callable:
+        gradients = [torch.full_like(tensor, math.nan) for tensor in (q, k, v)]
+        problem = attention_problem(q, k, v, out, logsumexp, mask, causal, scale)
+        tensors = structure(*heads(upstream, *gradients))
+        return self.prepare("attention", "npu_attention_backward", gradients, problem, tensors)
+
+
+def attention_problem(q, k, v, out, logsumexp, mask, causal, scale) -> ctypes.Array:
+    batch, count, queries, features = q.shape
+    mask = None if mask is None else mask.expand(batch, count, queries, k.shape[2])
+    mask_format = (0, 0) if mask is None else (mask.stride(3), ELEMENTS[mask.dtype])
+    sizes = (batch, count, k.shape[1], queries, k.shape[2], features)
+    scale = features**-0.5 if scale is None else float(scale)
+    return structure(ELEMENTS[q.dtype], *sizes, *heads(q, k, v, out, logsumexp, mask), *mask_format, causal, scale)

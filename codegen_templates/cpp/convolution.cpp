@@ -1,0 +1,263 @@
+// Convolution of channels-last images: as a matmul over patches, by Winograd's F(2x2, 3x3), or channel by channel.
+namespace npu {
+namespace {
+
+struct Pixel {
+  i64 image, row, column;
+
+  Pixel(i64 index, i64 height, i64 width) : image(index / width / height), row(index / width % height), column(index % width) {}
+
+  void advance(i64 height, i64 width) {
+    if (++column < width) return;
+    column = 0;
+    if (++row == height) row = 0, ++image;
+  }
+};
+
+inline Sink sink_of(const Convolution& p) {
+  return {p.epilogue, p.closure, p.images * p.out_height * p.out_width, p.out_channels};
+}
+
+// Both write whole vectors, so what follows `to + count` is overwritten and must be filled afterwards.
+NPU_INLINE void copy_run(f32* to, const f32* from, i64 count) {
+  i64 i = 0;
+  for (; i + W <= count; i += W) store(to + i, load(from + i));
+  if (i < count) store(to + i, load(from + i, count - i));
+}
+
+NPU_INLINE void zero_run(f32* to, i64 count) {
+  for (i64 i = 0; i < count; i += W) store(to + i, Floats{});
+}
+
+// Writes elements [k0, k1) of the patches of output pixels [m0, m1), a row for each.
+NPU_OUTLINE void gather_patches(const Convolution p, i64 m0, i64 m1, i64 k0, i64 k1, f32* to, i64 ld) {
+  // A run is contiguous in the input: a whole row of the kernel where pixels are adjacent, or else one tap.
+  const bool adjacent = p.dilation_w == 1 && p.input_w == p.channels;
+  const i64 taps = adjacent ? p.kernel_w : 1, length = taps * p.channels;
+  const Pixel first(m0, p.out_height, p.out_width);
+  for (i64 start = k0 / length * length; start < k1; start += length) {
+    const i64 tap = start / p.channels, begin = most(k0, start) - start, end = least(k1 - start, length);
+    const i64 down = tap / p.kernel_w * p.dilation_h - p.pad_h, across = tap % p.kernel_w * p.dilation_w - p.pad_w;
+    Pixel pixel = first;
+    f32* row = to + start - k0;
+    for (i64 m = m0; m < m1; ++m, row += ld, pixel.advance(p.out_height, p.out_width)) {
+      const i64 y = pixel.row * p.stride_h + down, x = pixel.column * p.stride_w + across;
+      const f32* from = p.input + pixel.image * p.input_image + y * p.input_h + x * p.input_w;
+      const bool row_inside = y >= 0 && y < p.height;
+      if (row_inside && x >= 0 && x + taps <= p.width) {
+        copy_run(row + begin, from + begin, end - begin);
+        continue;
+      }
+      zero_run(row + begin, end - begin);
+      const i64 low = most(begin, -x * p.channels), high = least(end, (p.width - x) * p.channels);
+      if (row_inside && low < high) copy_run(row + low, from + low, high - low);
+    }
+  }
+}
+
+inline void convolve_directly(Context& ctx, const Convolution& p) {
+  const Sink sink = sink_of(p);
+  const i64 k = p.kernel_h * p.kernel_w * p.channels, depth = even_part(k, kDepth, kStrip), lda = (depth + kStrip) | kStrip;
+  const bool in_place = p.kernel_h * p.kernel_w * p.stride_h * p.stride_w == 1 && p.pad_h == 0 && p.pad_w == 0 &&
+                        p.input_h == p.width * p.input_w && (p.images == 1 || p.input_image == p.height * p.input_h);
+  const i64 threads = threads_for(ctx, double(sink.m + 4) * sink.n * k);
+  // Small weights stay in cache however often they are read, so few rows at a time keep the rest there too.
+  const i64 most_rows = k * sink.n <= 65536 ? 48 : 144;
+  const Blocks blocks(1, sink.m, sink.n, most_rows, in_place && k > 128 ? 128 : 256, threads);
+  parallel(ctx, blocks.count, threads, [&](i64 begin, i64 end) {
+    const i64 ld = blocks.columns | kStrip;
+    Scratch scratch(ctx, blocks.rows * (ld + (in_place ? 0 : lda)) * 4);
+    if (!scratch.data) return;
+    f32* const c = reinterpret_cast<f32*>(scratch.data);
+    f32* const patches = c + blocks.rows * ld;
+    for (i64 index = begin; index < end; ++index) {
+      const Blocks::Block block = blocks[index];
+      if (k == 0) __builtin_memset(c, 0, blocks.rows * ld * 4);
+      for (i64 k0 = 0; k0 < k; k0 += depth) {
+        const i64 k1 = least(k, k0 + depth);
+        if (!in_place) gather_patches(p, block.m0, block.m1, k0, k1, patches, lda);
+        const Left a = in_place ? Left{p.input + block.m0 * p.input_w + k0, p.input_w * 4, 4} : Left{patches, lda * 4, 4};
+        for (i64 n = block.n0; n < block.n1; n += kPanel) {
+          const Position next = following(block, k1, k0, n, k, sink.n);
+          multiply({a, packed_panel(p.weight, k, k0, n), c + n - block.n0, ld, k1 - k0, k0 > 0}, block.m1 - block.m0,
+                   ceil_div(least(kPanel, block.n1 - n), kStrip), lookahead_of(packed_panel(p.weight, k, next.k, next.n)));
+        }
+      }
+      sink(0, block.m0, block.m1, block.n0, block.n1, c, ld);
+    }
+  });
+}
+
+// A tile is 2 x 2 output pixels. Its 4 x 4 inputs d become B' d B, each of whose 16 points is multiplied with its
+// own weights, and A' m A of the products m is the output (Lavin and Gray, 2016).
+class Winograd {
+ public:
+  explicit Winograd(const Convolution& p)
+      : p_(p), down_((p.out_height + 1) / 2), across_((p.out_width + 1) / 2), lda_(round_up(p.channels, kStrip) | kStrip) {}
+
+  void run(Context& ctx) const {
+    const i64 tiles = p_.images * down_ * across_, weights = kPoints * p_.channels * p_.out_channels;
+    const i64 threads = threads_for(ctx, double(tiles + 4) * weights);
+    const Blocks blocks(1, tiles, p_.out_channels, weights <= 131072 ? 24 : 64, 1024, threads);
+    parallel(ctx, blocks.count, threads, [&](i64 begin, i64 end) {
+      // The extra strip keeps the points in different cache sets.
+      const i64 input_point = blocks.rows * lda_ | kStrip, product_point = blocks.rows * kPanel + kStrip;
+      Scratch scratch(ctx, (kPoints * (input_point + product_point) + 4 * blocks.rows * kPanel) * 4);
+      if (!scratch.data) return;
+      f32* const inputs = reinterpret_cast<f32*>(scratch.data);
+      f32* const products = inputs + kPoints * input_point;
+      for (i64 index = begin; index < end; ++index) {
+        const Blocks::Block block = blocks[index];
+        transform_inputs(block, inputs, input_point);
+        for (i64 n = block.n0; n < block.n1; n += kPanel) {
+          multiply_points(block, n, inputs, input_point, products, product_point);
+          transform_outputs(block, n, products, product_point, products + kPoints * product_point);
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr int kPoints = 16;
+  const Convolution& p_;
+  const i64 down_, across_, lda_;
+
+  static NPU_INLINE void spread(Floats& d0, Floats& d1, Floats& d2, Floats& d3) {
+    const Floats sum = d1 + d2, difference = d2 - d1;
+    d0 = d0 - d2, d3 = d1 - d3, d1 = sum, d2 = difference;
+  }
+
+  void transform_inputs(const Blocks::Block& block, f32* to, i64 point) const {
+    const Convolution p = p_;
+    Pixel tile(block.m0, down_, across_);
+    for (i64 t = block.m0; t < block.m1; ++t, to += lda_, tile.advance(down_, across_)) {
+      const i64 y = 2 * tile.row - p.pad_h, x = 2 * tile.column - p.pad_w;
+      const f32* from = p.input + tile.image * p.input_image + y * p.input_h + x * p.input_w;
+      const bool inside = y >= 0 && x >= 0 && y + 4 <= p.height && x + 4 <= p.width;
+      for (i64 c = 0; c < p.channels; c += W) {
+        const f32* source = from + c;
+        i64 row_stride = p.input_h, column_stride = p.input_w;
+        f32 padded[kPoints * W];
+        if (!inside || c + W > p.channels) {
+          for (i64 i = 0; i < kPoints; ++i) {
+            const bool real = y + i / 4 >= 0 && y + i / 4 < p.height && x + i % 4 >= 0 && x + i % 4 < p.width;
+            if (real) copy_run(padded + i * W, source + i / 4 * row_stride + i % 4 * column_stride, least(W, p.channels - c));
+            else store(padded + i * W, Floats{});
+          }
+          source = padded, row_stride = 4 * W, column_stride = W;
+        }
+        Floats d[4][4];
+        NPU_UNROLL for (int i = 0; i < 4; ++i) {
+          NPU_UNROLL for (int j = 0; j < 4; ++j) d[i][j] = load(source + i * row_stride + j * column_stride);
+          spread(d[i][0], d[i][1], d[i][2], d[i][3]);
+        }
+        NPU_UNROLL for (int j = 0; j < 4; ++j) {
+          spread(d[0][j], d[1][j], d[2][j], d[3][j]);
+          NPU_UNROLL for (int i = 0; i < 4; ++i) store(to + (4 * i + j) * point + c, d[i][j]);
+        }
+      }
+    }
+  }
+
+  void multiply_points(const Blocks::Block& block, i64 n, const f32* inputs, i64 input_point, f32* products,
+                       i64 product_point) const {
+    const i64 k = p_.channels, depth = even_part(k, 2 * kDepth, kStrip), weight_point = round_up(p_.out_channels, kStrip) * k;
+    const auto weights = [&](i64 point, i64 k0, i64 column) { return packed_panel(p_.weight + point * weight_point, k, k0, column); };
+    for (i64 point = 0; point < kPoints; ++point) {
+      for (i64 k0 = 0; k0 < k; k0 += depth) {
+        const Right next = k0 + depth < k        ? weights(point, k0 + depth, n)
+                           : point + 1 < kPoints ? weights(point + 1, 0, n)
+                                                 : weights(0, 0, n + kPanel < block.n1 ? n + kPanel : block.n0);
+        const Left a{inputs + point * input_point + k0, lda_ * 4, 4};
+        multiply({a, weights(point, k0, n), products + point * product_point, kPanel, least(depth, k - k0), k0 > 0},
+                 block.m1 - block.m0, ceil_div(least(kPanel, block.n1 - n), kStrip), lookahead_of(next));
+      }
+    }
+  }
+
+  // Tiles side by side give two runs of output pixels, one below the other.
+  void transform_outputs(const Blocks::Block& block, i64 n0, const f32* products, i64 point, f32* pixels) const {
+    const i64 n1 = least(n0 + kPanel, block.n1);
+    for (i64 t = block.m0; t < block.m1;) {
+      const Pixel tile(t, down_, across_);
+      const i64 count = least(block.m1 - t, across_ - tile.column), below = 2 * count * kPanel;
+      for (i64 i = 0; i < count; ++i, products += kPanel) {
+        for (i64 c = 0; c < n1 - n0; c += W) {
+          Floats half[2][4];
+          NPU_UNROLL for (int j = 0; j < 4; ++j) {
+            const Floats m1 = load(products + (4 + j) * point + c), m2 = load(products + (8 + j) * point + c);
+            half[0][j] = load(products + j * point + c) + m1 + m2;
+            half[1][j] = m1 - m2 - load(products + (12 + j) * point + c);
+          }
+          NPU_UNROLL for (int r = 0; r < 2; ++r) {
+            f32* to = pixels + r * below + 2 * i * kPanel + c;
+            store(to, half[r][0] + half[r][1] + half[r][2]);
+            store(to + kPanel, half[r][1] - half[r][2] - half[r][3]);
+          }
+        }
+      }
+      const i64 width = least(2 * count, p_.out_width - 2 * tile.column);
+      for (i64 r = 0; r < least(2, p_.out_height - 2 * tile.row); ++r) {
+        const i64 m = (tile.image * p_.out_height + 2 * tile.row + r) * p_.out_width + 2 * tile.column;
+        sink_of(p_)(0, m, m + width, n0, n1, pixels + r * below, kPanel);
+      }
+      t += count;
+    }
+  }
+};
+
+// The sums of `Vectors` vectors of channels from c on, for one output pixel. Only a single vector may be partial.
+template <int Vectors, class... Tail>
+NPU_INLINE void sum_taps(const Convolution& p, const Pixel& pixel, i64 c, f32* to, Tail... tail) {
+  const i64 taps = p.kernel_h * p.kernel_w;
+  Floats sums[Vectors];
+  NPU_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = Floats{};
+  const f32* weight = p.weight + c / kStrip * taps * kStrip + c % kStrip;
+  for (i64 i = 0, y = pixel.row * p.stride_h - p.pad_h; i < p.kernel_h; ++i, y += p.dilation_h) {
+    if (y < 0 || y >= p.height) continue;
+    const f32* row = p.input + pixel.image * p.input_image + y * p.input_h + c;
+    for (i64 j = 0, x = pixel.column * p.stride_w - p.pad_w; j < p.kernel_w; ++j, x += p.dilation_w) {
+      if (x < 0 || x >= p.width) continue;
+      NPU_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const f32* tap = weight + (v / kStripVectors * taps + i * p.kernel_w + j) * kStrip + v % kStripVectors * W;
+        sums[v] = multiply_add(load(row + x * p.input_w + v * W, tail...), load(tap), sums[v]);
+      }
+    }
+  }
+  NPU_UNROLL for (int v = 0; v < Vectors; ++v) store(to + v * W, sums[v]);
+}
+
+inline void convolve_depthwise(Context& ctx, const Convolution& problem) {
+  const Sink sink = sink_of(problem);
+  const i64 threads = threads_for(ctx, 4.0 * sink.m * sink.n * problem.kernel_h * problem.kernel_w);
+  const Blocks blocks(1, sink.m, sink.n, most(4, 4000 / round_up(sink.n, kStrip)), 1024, threads);
+  parallel(ctx, blocks.count, threads, [&](i64 begin, i64 end) {
+    const Convolution p = problem;
+    Scratch scratch(ctx, blocks.rows * blocks.columns * 4);
+    if (!scratch.data) return;
+    f32* const tile = reinterpret_cast<f32*>(scratch.data);
+    for (i64 index = begin; index < end; ++index) {
+      const Blocks::Block block = blocks[index];
+      Pixel pixel(block.m0, p.out_height, p.out_width);
+      for (i64 m = block.m0; m < block.m1; ++m, pixel.advance(p.out_height, p.out_width)) {
+        f32* to = tile + (m - block.m0) * blocks.columns - block.n0;
+        i64 c = block.n0;
+        for (; c + 4 * W <= block.n1; c += 4 * W) sum_taps<4>(p, pixel, c, to + c);
+        if (W >= 8 && c + 2 * W <= block.n1) sum_taps<2>(p, pixel, c, to + c), c += 2 * W;
+        for (; c < block.n1; c += W) sum_taps<1>(p, pixel, c, to + c, least(W, block.n1 - c));
+      }
+      sink(0, block.m0, block.m1, block.n0, block.n1, tile, blocks.columns);
+    }
+  });
+}
+
+}  // namespace
+
+void npu_convolution(Context& ctx, const Convolution& p) {
+  if (p.images * p.out_height * p.out_width * p.out_channels == 0) return;
+  if (p.method == Convolution::kDepthwise) convolve_depthwise(ctx, p);
+  else if (p.method == Convolution::kWinograd && p.channels > 0) Winograd(p).run(ctx);
+  else convolve_directly(ctx, p);
+}
+
+}  // namespace npu

@@ -1,0 +1,86 @@
+// Matmul, convolution and attention: built once for each machine, and called from generated regions.
+//
+// Sizes and strides count elements, and any of them may be 0 or 1. Sums are in fp32, in an order that depends
+// on the arguments and the thread count alone. When scratch memory runs out the context holds the fault, and the
+// result is incomplete.
+#ifndef NPU_DENSE_H
+#define NPU_DENSE_H
+
+namespace npu {
+
+enum class Element : i64 { kF32, kBF16, kF16 };
+
+// Receives rows [m0, m1) and columns [n0, n1) of a finished product: element (m, n) is tile[(m - m0) * ld + n - n0].
+// Each element arrives exactly once, on any thread. n0 and ld are multiples of 16, and each row of the tile is
+// 64-byte aligned and readable up to the next multiple of 16 columns.
+typedef void (*Epilogue)(const void* closure, i64 batch, i64 m0, i64 m1, i64 n0, i64 n1, const float* tile, i64 ld);
+
+// A packed matrix is B[K, N] cut into strips of 16 columns, zero-padded, and contiguous. It is the same on every CPU.
+//   f32 and f16:  [ceil(N / 16), K, 16]
+//   bf16:         [ceil(N / 16), ceil(K / 2), 16, 2], with rows 2i and 2i + 1 side by side
+
+// C[batch, m, n] = sum over k of A[batch, m, k] * B[batch, k, n]
+struct Matmul {
+  Element element;  // of both A and B
+  i64 batch, m, n, k;
+  const void* a;
+  i64 a_batch, a_m, a_k;
+  const void* b;
+  i64 b_batch, b_k, b_n;
+  i64 b_packed;  // if not 0, b_k and b_n are ignored
+  Epilogue epilogue;
+  const void* closure;  // with no epilogue: where C goes, as contiguous fp32 [batch, m, n]
+};
+
+// A 2-d convolution of fp32 images whose channel stride is 1. The epilogue sees batch 0, m = the flat index of
+// (image, output row, output column), and n = the output channel.
+struct Convolution {
+  i64 images, height, width, channels;
+  i64 out_height, out_width, out_channels;
+  i64 kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
+  const float* input;
+  i64 input_image, input_h, input_w;
+  enum Method : i64 {
+    kDirect,     // weight: packed B[(kernel row, kernel column, channel), output channel]
+    kWinograd,   // 3x3, stride 1, dilation 1. weight: 16 packed B[channel, output channel], one for each of G w G'
+    kDepthwise,  // groups == channels == out_channels. weight: packed B[(kernel row, kernel column), channel]
+  } method;
+  const float* weight;
+  Epilogue epilogue;
+  const void* closure;  // with no epilogue: where the result goes, as contiguous fp32 [m, n]
+};
+
+// A tensor [batch, head, position, feature] whose last stride is 1.
+struct Heads {
+  void* data;
+  i64 batch, head, position;
+};
+
+// out = softmax(scale * q k' + mask) v. A row whose scores are all -inf gives zeros, and a logsumexp of 0.
+struct Attention {
+  Element element;  // of q, k, v, out and their gradients
+  i64 batch, heads, kv_heads, queries, keys, features;  // kv_heads divides heads
+  Heads q, k, v, out;
+  Heads logsumexp;  // fp32 [batch, head, query]; its data may be null in the forward
+  Heads mask;       // additive [batch, head, query, key]; its data may be null
+  i64 mask_key;     // the mask's last stride
+  Element mask_element;
+  i64 causal;  // if not 0, query i sees keys 0 to i
+  double scale;
+};
+
+struct AttentionGradients {
+  Heads out;      // read
+  Heads q, k, v;  // written
+};
+
+extern "C" {
+void npu_matmul(Context& ctx, const Matmul& problem);            // matmul.cpp
+void npu_convolution(Context& ctx, const Convolution& problem);  // convolution.cpp
+void npu_attention(Context& ctx, const Attention& problem);      // attention.cpp
+// `problem.out` and `problem.logsumexp` hold what the forward wrote.
+void npu_attention_backward(Context& ctx, const Attention& problem, const AttentionGradients& gradients);
+}
+
+}  // namespace npu
+#endif

@@ -1,0 +1,208 @@
+// Batched matmul. The layouts and the number of rows choose how each operand reaches the microkernel.
+namespace npu {
+namespace {
+
+typedef simd::Reg<u32> WordVector;
+
+// Copies bf16 [depth, columns] to words [ceil(depth / 2), columns], zero-padded to whole strips.
+NPU_OUTLINE void stage_pairs(f32* to, i64 ld, const bf16* from, i64 k_stride, i64 column_stride, i64 depth, i64 columns) {
+  i64 k = 0;
+  if (k_stride == 1 && column_stride % 2 == 0) {
+    stage_as(to, ld, reinterpret_cast<const f32*>(from), 1, column_stride / 2, depth / 2, columns);
+    k = depth / 2 * 2;
+  }
+  const auto widened = [&](i64 row, i64 c) __attribute__((always_inline)) {
+    if (row >= depth) return WordVector{};
+    const bf16* at = from + row * k_stride + c * column_stride;
+    if (column_stride == 1 && c + W <= columns) return WordVector(load(at).reg);
+    bf16 gathered[W] = {};
+    for (i64 i = 0; i < least(W, columns - c); ++i) gathered[i] = at[i * column_stride];
+    return WordVector(load(gathered).reg);
+  };
+  for (; k < depth; k += 2) {
+    for (i64 c = 0; c < round_up(columns, kStrip); c += W) {
+      simd::write(to + k / 2 * ld + c, widened(k, c) >> 16 | widened(k + 1, c));
+    }
+  }
+}
+
+// Widens the strips of a packed bf16 panel to fp32 rows, for CPUs that can't multiply pairs.
+inline void split_pairs(f32* to, const Right& from, i64 words, i64 strips) {
+  for (i64 k = 0; k < words; ++k, to += 2 * kPanel) {
+    for (i64 c = 0; c < strips * kStrip; c += W) {
+      const i64 offset = k * from.k_bytes + c / kStrip * from.strip_bytes + c % kStrip * 4;
+      const WordVector pairs = simd::read<WordVector>(shifted(from.data, offset));
+      simd::write(to + c, pairs << 16);
+      simd::write(to + kPanel + c, pairs & 0xffff0000u);
+    }
+  }
+}
+
+class Multiplication {
+ public:
+  Multiplication(Context& ctx, const Matmul& problem) : ctx_(ctx), p_(problem), size_(size_of(problem.element)) {
+    const bool single = p_.element == Element::kF32;
+    const bool b_along_k = !p_.b_packed && (p_.b_k == 1 || p_.k == 1);
+    // Transposing B costs about as much as folding the sums of k / 8 rows. A narrow B would leave lanes idle.
+    const i64 few_rows = kHasPairs && p_.element == Element::kBF16 ? 4 : 12;
+    dots_ = b_along_k && p_.k >= W && (p_.m <= least(few_rows, p_.k / 8) || (p_.n <= 4 && p_.a_k == 1));
+    pairs_ = kHasPairs && p_.element == Element::kBF16 && !dots_;
+    a_in_place_ = p_.a_k == 1 && (pairs_ ? p_.k % 2 == 0 : single);
+    // With few rows B is read about once, and the whole of a small one stays in the L1 cache.
+    b_in_place_ = single && !p_.b_packed && p_.b_n == 1 && (p_.m <= 2 * kTileRows || p_.k * p_.b_k <= 8192);
+  }
+
+  void run() {
+    // Reading an element of B takes as long as several multiply-adds.
+    const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
+    i64 most_rows = p_.b_packed ? 192 : 512, most_columns = kPanel, most_depth = pairs_ ? 2 * kDepth : kDepth;
+    if (dots_) {
+      most_rows = 16, most_columns = 512, most_depth = 4096;
+    } else if (p_.m <= 2 * kTileRows) {
+      most_columns = 256;
+      // Memory is read fastest along its rows, a few of them at a time.
+      if (!p_.b_packed && p_.b_n == 1 && p_.k * p_.n > 32768) most_columns = 2048, most_depth = 16;
+    } else if (!a_in_place_) {
+      most_rows = 192, most_columns = 384;
+    } else if (p_.k <= 128) {
+      most_rows = p_.b_packed ? 48 : 128, most_columns = 256;
+    }
+    depth_ = even_part(p_.k, most_depth, kStrip);
+    const Blocks blocks(p_.batch, p_.m, p_.n, most_rows, most_columns, threads);
+    parallel(ctx_, blocks.count, threads, [&](i64 begin, i64 end) { run_share(blocks, begin, end); });
+  }
+
+ private:
+  Context& ctx_;
+  const Matmul& p_;
+  const i64 size_;
+  i64 depth_;  // of one product, in elements
+  bool dots_, pairs_, a_in_place_, b_in_place_;
+
+  void run_share(const Blocks& blocks, i64 begin, i64 end) const {
+    const i64 ld = blocks.columns + (blocks.columns % 256 ? 0 : kStrip);  // rows must not share cache sets
+    const bool b_is_staged = !dots_ && !(p_.b_packed && (pairs_ || size_ == 4)) && !(b_in_place_ && p_.n % kStrip == 0);
+    const i64 c_words = blocks.rows * ld, b_words = b_is_staged ? depth_ * kPanel : 0;
+    const i64 a_words = a_in_place_ ? 0 : (round_up(blocks.rows, kStrip) | kStrip) * (depth_ | kStrip);
+    Scratch scratch(ctx_, (c_words + b_words + a_words) * 4);
+    if (!scratch.data) return;
+    f32* const c = reinterpret_cast<f32*>(scratch.data);
+    for (i64 index = begin; index < end; ++index) {
+      const Blocks::Block block = blocks[index];
+      if (p_.k == 0) __builtin_memset(c, 0, c_words * 4);
+      for (i64 k0 = 0; k0 < p_.k; k0 += depth_) add_slice(block, k0, c, ld, c + c_words, c + c_words + b_words);
+      Sink{p_.epilogue, p_.closure, p_.m, p_.n}(block.batch, block.m0, block.m1, block.n0, block.n1, c, ld);
+    }
+  }
+
+  void add_slice(const Blocks::Block& block, i64 k0, f32* c, i64 ld, f32* b_buffer, f32* a_buffer) const {
+    const i64 depth = least(depth_, p_.k - k0), rows = block.m1 - block.m0;
+    const Left a = left(block, k0, depth, a_buffer);
+    const char* b = shifted(p_.b, block.batch * p_.b_batch * size_);
+    if (dots_) {
+      return with_element(p_.element, b, [&](auto* typed) {
+        multiply_rows(static_cast<const f32*>(a.data), a.row_bytes / 4, rows, typed + block.n0 * p_.b_n + k0, p_.b_n,
+                      block.n1 - block.n0, depth, c, ld, k0 > 0);
+      });
+    }
+    for (i64 n = block.n0; n < block.n1; n += kPanel) {
+      const i64 columns = least(kPanel, block.n1 - n), strips = ceil_div(columns, kStrip);
+      const Product product{a, right(b, k0, depth, n, columns, b_buffer), c + n - block.n0, ld,
+                            pairs_ ? (depth + 1) / 2 : depth, k0 > 0};
+      const Lookahead next = lookahead(b, block, k0, n);
+      if (pairs_) multiply<PairWords>(product, rows, strips, next);
+      else multiply(product, rows, strips, next);
+    }
+  }
+
+  Left left(const Blocks::Block& block, i64 k0, i64 depth, f32* buffer) const {
+    const char* a = shifted(p_.a, (block.batch * p_.a_batch + block.m0 * p_.a_m + k0 * p_.a_k) * size_);
+    const i64 rows = block.m1 - block.m0;
+    if (a_in_place_) return {a, p_.a_m * size_, 4};
+    if (pairs_) {
+      const i64 ld = round_up(rows, kStrip) | kStrip;
+      stage_pairs(buffer, ld, reinterpret_cast<const bf16*>(a), p_.a_k, p_.a_m, depth, rows);
+      return {buffer, 4, ld * 4};
+    }
+    const i64 ld = depth_ | kStrip;
+    stage(buffer, ld, p_.element, a, p_.a_m, p_.a_k, rows, depth);
+    return {buffer, ld * 4, 4};
+  }
+
+  Right packed(const char* b, i64 k0, i64 n) const {
+    if (p_.element == Element::kF32) return packed_panel(b, p_.k, k0, n);
+    if (p_.element == Element::kBF16) return packed_panel(b, (p_.k + 1) / 2, k0 / 2, n);
+    return {b + (n * p_.k + k0 * kStrip) * 2, kStrip * 2, p_.k * kStrip * 2};
+  }
+
+  Right right(const char* b, i64 k0, i64 depth, i64 n, i64 columns, f32* buffer) const {
+    if (p_.b_packed) {
+      const Right panel = packed(b, k0, n);
+      if (size_ == 4 || pairs_) return panel;
+      if (p_.element == Element::kBF16) {
+        split_pairs(buffer, panel, (depth + 1) / 2, ceil_div(columns, kStrip));
+      } else {
+        for (i64 c = 0; c < columns; c += kStrip) {
+          stage(buffer + c, kPanel, p_.element, shifted(panel.data, c / kStrip * panel.strip_bytes), kStrip, 1, depth, kStrip);
+        }
+      }
+    } else {
+      b += (k0 * p_.b_k + n * p_.b_n) * size_;
+      if (b_in_place_ && columns % kStrip == 0) return {b, p_.b_k * 4, kStrip * 4};
+      if (pairs_) stage_pairs(buffer, kPanel, reinterpret_cast<const bf16*>(b), p_.b_k, p_.b_n, depth, columns);
+      else stage(buffer, kPanel, p_.element, b, p_.b_k, p_.b_n, depth, columns);
+    }
+    return {buffer, kPanel * 4, kStrip * 4};
+  }
+
+  Lookahead lookahead(const char* b, const Blocks::Block& block, i64 k0, i64 n) const {
+    if (p_.m <= kTileRows || p_.k * p_.n <= 32768) return {};
+    const Position next = following(block, k0 + depth_, k0, n, p_.k, p_.n);
+    if (p_.b_packed) {
+      Lookahead ahead = lookahead_of(packed(b, next.k, next.n));
+      if (size_ == 2 && !pairs_) ahead.bytes_per_k = kStrip * 2;
+      return ahead;
+    }
+    const i64 per_word = pairs_ ? 2 : 1;
+    if (p_.b_n == 1 && !pairs_) return {b + (next.k * p_.b_k + next.n) * size_, size_, 64, p_.b_k * size_};
+    if (p_.b_k != 1 || p_.b_n != p_.k) return {};
+    // The columns of the next block are one range of memory, and each product fetches its share.
+    return {b + ((n + block.n1 - block.n0) * p_.k + k0 * kPanel) * size_, 1, 0, kPanel * size_ * per_word};
+  }
+};
+
+// A result of one block can still use every thread: slices of k become a batch, whose results are then summed.
+constexpr i64 kSlices = 16;
+
+inline void multiply_in_slices(Context& ctx, const Matmul& p) {
+  const i64 slice = p.k / kSlices, count = p.m * p.n, ld = round_up(p.n, kStrip), size = size_of(p.element);
+  Scratch scratch(ctx, (p.m * ld + (kSlices + 1) * count) * 4);
+  if (!scratch.data) return;
+  f32* const total = reinterpret_cast<f32*>(scratch.data);
+  f32* const parts = total + p.m * ld;
+  Matmul part = p;
+  part.batch = kSlices, part.k = slice, part.a_batch = slice * p.a_k, part.b_batch = slice * p.b_k;
+  part.epilogue = nullptr, part.closure = parts;
+  Multiplication(ctx, part).run();
+  part.batch = 1, part.k = p.k % kSlices, part.closure = parts + kSlices * count;
+  part.a = shifted(p.a, kSlices * part.a_batch * size), part.b = shifted(p.b, kSlices * part.b_batch * size);
+  Multiplication(ctx, part).run();
+  for (i64 m = 0; m < p.m; ++m) {
+    for (i64 n = 0; n < p.n; n += W) {
+      Floats sum{};
+      for (i64 s = 0; s <= kSlices; ++s) sum = sum + load(parts + s * count + m * p.n + n, least(W, p.n - n));
+      store(total + m * ld + n, sum);
+    }
+  }
+  Sink{p.epilogue, p.closure, p.m, p.n}(0, 0, p.m, 0, p.n, total, ld);
+}
+
+}  // namespace
+
+void npu_matmul(Context& ctx, const Matmul& p) {
+  if (p.batch == 0 || p.m == 0 || p.n == 0) return;
+  if (p.k >= 8192 && p.batch == 1 && p.m <= kPanel && p.n <= kPanel && !p.b_packed) return multiply_in_slices(ctx, p);
+  Multiplication(ctx, p).run();
+}
+
+}  // namespace npu
