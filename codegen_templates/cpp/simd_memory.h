@@ -85,6 +85,13 @@ template <class S> NPU_INLINE void store(S* p, Vec<Value<S>> v) {
 
 namespace simd {
 
+// Inserting the elements one by one takes half the time of a hardware gather.
+template <class S, int... I> NPU_INLINE auto load_spaced(const S* p, i64 stride, Indices<I...>) {
+  typedef Element<S> E;
+  if constexpr (sizeof(S) >= 4) return Reg<S>{p[I * stride]...};
+  else return Packed<E>{read<E>(p + I * stride)...};
+}
+
 // Lane i of those that are on comes from p[offset(i)].
 template <class S, class F> NPU_INLINE Vec<Value<S>> load_by_lane(const S* p, F offset, Vec<bool> m) {
   S buffer[W] = {};
@@ -162,13 +169,24 @@ template <class S> NPU_INLINE Vec<Value<S>> gather(const S* p, Vec<i64> offsets,
 }
 
 template <class S> NPU_INLINE Vec<Value<S>> load_strided(const S* p, i64 stride, Vec<bool> m) {
+  using namespace simd;
+  if (__builtin_expect(fold_and(m), 1)) {
+    if constexpr (sizeof(S) == 8)
+      return {load_spaced(p, stride, UpTo<W / 2>()), load_spaced(p + W / 2 * stride, stride, UpTo<W / 2>())};
+    else if constexpr (sizeof(S) == 4) return {load_spaced(p, stride, UpTo<W>())};
+    else return decode<S>(load_spaced(p, stride, UpTo<W>()));
+  }
   if constexpr (W > 4 && sizeof(S) >= 4) return gather(p, iota<i64>(0, stride), m);
-  else return simd::load_by_lane(p, [=](int i) { return i * stride; }, m);
+  else return load_by_lane(p, [=](int i) { return i * stride; }, m);
 }
 
 template <class S> NPU_INLINE void store_strided(S* p, i64 stride, Vec<Value<S>> v, Vec<bool> m) {
   S buffer[W];
   store(buffer, v);
+  if (__builtin_expect(fold_and(m), 1)) {
+    NPU_UNROLL for (int i = 0; i < W; i++) p[i * stride] = buffer[i];
+    return;
+  }
   for (u32 on = lane_bits(m); on; on &= on - 1) p[__builtin_ctz(on) * stride] = buffer[__builtin_ctz(on)];
 }
 

@@ -6,18 +6,18 @@
 namespace npu {
 
 // Defines an op on vectors from the op of the same name on their registers.
-#define NPU_BY_REGISTER_1(name)                            \
-  template <class T> NPU_INLINE Vec<T> name(Vec<T> a) {    \
-    if constexpr (sizeof(T) <= 4) return {name(a.reg)};    \
-    else return {name(a.low), name(a.high)};               \
+#define NPU_BY_REGISTER_1(name)                         \
+  template <class T> NPU_INLINE Vec<T> name(Vec<T> a) { \
+    if constexpr (sizeof(T) <= 4) return {name(a.reg)}; \
+    else return {name(a.low), name(a.high)};            \
   }
-#define NPU_BY_REGISTER_2(name)                                      \
-  template <class T> NPU_INLINE Vec<T> name(Vec<T> a, Vec<T> b) {    \
-    if constexpr (sizeof(T) <= 4) return {name(a.reg, b.reg)};       \
-    else return {name(a.low, b.low), name(a.high, b.high)};          \
+#define NPU_BY_REGISTER_2(name)                                   \
+  template <class T> NPU_INLINE Vec<T> name(Vec<T> a, Vec<T> b) { \
+    if constexpr (sizeof(T) <= 4) return {name(a.reg, b.reg)};    \
+    else return {name(a.low, b.low), name(a.high, b.high)};       \
   }
-#define NPU_OPERATOR(name, symbol)                                         \
-  template <class R> NPU_INLINE R name(R a, R b) { return a symbol b; }    \
+#define NPU_OPERATOR(name, symbol)                                      \
+  template <class R> NPU_INLINE R name(R a, R b) { return a symbol b; } \
   NPU_BY_REGISTER_2(name)
 
 NPU_OPERATOR(op_add, +)
@@ -40,12 +40,12 @@ NPU_BY_REGISTER_1(op_not)
 #ifdef NPU_AVX512
 #define NPU_COMPARE_VECTORS(symbol, on_floats, on_ints) return simd::compare<on_floats, on_ints>(a, b);
 #else
-#define NPU_COMPARE_VECTORS(symbol, on_floats, on_ints)           \
-  if constexpr (sizeof(T) == 4) return {a.reg symbol b.reg};      \
+#define NPU_COMPARE_VECTORS(symbol, on_floats, on_ints)      \
+  if constexpr (sizeof(T) == 4) return {a.reg symbol b.reg}; \
   else return {simd::words<0>(a.low symbol b.low, a.high symbol b.high)};
 #endif
-#define NPU_COMPARISON(name, symbol, on_floats, on_ints)                      \
-  template <class T> NPU_INLINE bool name(T a, T b) { return a symbol b; }    \
+#define NPU_COMPARISON(name, symbol, on_floats, on_ints)                   \
+  template <class T> NPU_INLINE bool name(T a, T b) { return a symbol b; } \
   template <class T> NPU_INLINE Vec<bool> name(Vec<T> a, Vec<T> b) { NPU_COMPARE_VECTORS(symbol, on_floats, on_ints) }
 
 NPU_COMPARISON(op_eq, ==, 0, 0)
@@ -72,13 +72,13 @@ template <class R> constexpr bool holds_f64 = same<R, Reg<f64>>;
 
 // These give `a` on a tie and when either is NaN, as x86's instructions do.
 #ifdef NPU_AVX
-#define NPU_EXTREME(name, instruction, symbol)                                                            \
-  template <class R> NPU_INLINE R name(R a, R b) {                                                        \
-    R out;                                                                                                \
-    if constexpr (holds_f32<R>) asm(instruction "ps %1, %2, %0" : "=v"(out) : "v"(a), "v"(b));            \
-    else if constexpr (holds_f64<R>) asm(instruction "pd %1, %2, %0" : "=v"(out) : "v"(a), "v"(b));       \
-    else out = b symbol a ? b : a;                                                                        \
-    return out;                                                                                           \
+#define NPU_EXTREME(name, instruction, symbol)                                                      \
+  template <class R> NPU_INLINE R name(R a, R b) {                                                  \
+    R out;                                                                                          \
+    if constexpr (holds_f32<R>) asm(instruction "ps %1, %2, %0" : "=v"(out) : "v"(a), "v"(b));      \
+    else if constexpr (holds_f64<R>) asm(instruction "pd %1, %2, %0" : "=v"(out) : "v"(a), "v"(b)); \
+    else out = b symbol a ? b : a;                                                                  \
+    return out;                                                                                     \
   }
 #else
 #define NPU_EXTREME(name, instruction, symbol) \
@@ -129,6 +129,12 @@ template <class To, class T> NPU_INLINE To op_cast(T x) {
     out = To(x);
 #endif
     return out;
+#ifdef NPU_NEON
+  } else if constexpr (same<T, i64> && same<To, f32>) {
+    f32 out;
+    asm("scvtf %s0, %x1" : "=w"(out) : "r"(x));  // clang++ would vectorise this through f64, and so round twice
+    return out;
+#endif
   } else {
     return To(x);
   }
@@ -187,10 +193,10 @@ template <class To, class T> NPU_INLINE HalfReg<To> cast_down(Reg<T> r) {
 #ifdef NPU_AVX
   if constexpr (same<T, f64> && same<To, f32>) asm("vcvtpd2ps %1, %0" : "=v"(out) : "v"(r));
   else if constexpr (same<T, f64>) asm("vcvttpd2dq %1, %0" : "=v"(out) : "v"(r));
-  else
+  else out = __builtin_convertvector(r, HalfReg<To>);
+#else
+  out = cast_lanes<To, 0>(r, UpTo<W / 2>());
 #endif
-    if constexpr (is_float<To>) out = __builtin_convertvector(r, HalfReg<To>);
-    else out = cast_lanes<To, 0>(r, UpTo<W / 2>());
   return out;
 }
 
@@ -221,7 +227,8 @@ NPU_INLINE f32 op_round_bf16(f32 x) {
 NPU_INLINE Vec<f32> op_round_bf16(Vec<f32> x) {
   simd::Reg<i32> bits = (simd::Reg<i32>)x.reg;
 #ifdef NPU_AVX512
-  Vec<bool> odd = op_ne(Vec<i32>{bits & 0x10000}, splat(0));
+  Vec<bool> odd;
+  asm("vptestmd %2, %1, %0" : "=k"(odd.reg) : "v"(bits), "v"(splat(0x10000).reg));
   Vec<i32> rounded = op_where(odd, Vec<i32>{bits + 0x8000}, Vec<i32>{bits + 0x7fff});
 #else
   Vec<i32> rounded = {bits + 0x7fff + (bits >> 16 & 1)};
@@ -315,30 +322,30 @@ template <class V> NPU_INLINE V multiply_add(V a, V b, V c) {
 
 // Defines a unary op from libm's name for it and its instructions.
 #if defined(NPU_AVX)
-#define NPU_UNARY_VECTORS(name, avx, immediate, neon)                                        \
-  template <class R> NPU_INLINE R name(R x) {                                                \
-    R out;                                                                                   \
+#define NPU_UNARY_VECTORS(name, avx, immediate, neon)                                         \
+  template <class R> NPU_INLINE R name(R x) {                                                 \
+    R out;                                                                                    \
     if constexpr (simd::holds_f32<R>) asm(avx "ps " immediate "%1, %0" : "=v"(out) : "v"(x)); \
-    else asm(avx "pd " immediate "%1, %0" : "=v"(out) : "v"(x));                             \
-    return out;                                                                              \
-  }                                                                                          \
+    else asm(avx "pd " immediate "%1, %0" : "=v"(out) : "v"(x));                              \
+    return out;                                                                               \
+  }                                                                                           \
   NPU_BY_REGISTER_1(name)
 #elif defined(NPU_NEON)
-#define NPU_UNARY_VECTORS(name, avx, immediate, neon)                                   \
-  template <class R> NPU_INLINE R name(R x) {                                           \
-    R out;                                                                              \
-    if constexpr (simd::holds_f32<R>) asm(neon " %0.4s, %1.4s" : "=w"(out) : "w"(x));   \
-    else asm(neon " %0.2d, %1.2d" : "=w"(out) : "w"(x));                                \
-    return out;                                                                         \
-  }                                                                                     \
+#define NPU_UNARY_VECTORS(name, avx, immediate, neon)                                 \
+  template <class R> NPU_INLINE R name(R x) {                                         \
+    R out;                                                                            \
+    if constexpr (simd::holds_f32<R>) asm(neon " %0.4s, %1.4s" : "=w"(out) : "w"(x)); \
+    else asm(neon " %0.2d, %1.2d" : "=w"(out) : "w"(x));                              \
+    return out;                                                                       \
+  }                                                                                   \
   NPU_BY_REGISTER_1(name)
 #else
 #define NPU_UNARY_VECTORS(name, avx, immediate, neon) \
   template <class T> NPU_INLINE Vec<T> name(Vec<T> x) { return simd::by_lane<T>([](T y) { return name(y); }, x); }
 #endif
-#define NPU_UNARY(name, libm, avx, immediate, neon)                  \
-  NPU_INLINE f32 name(f32 x) { return __builtin_##libm##f(x); }      \
-  NPU_INLINE f64 name(f64 x) { return __builtin_##libm(x); }         \
+#define NPU_UNARY(name, libm, avx, immediate, neon)             \
+  NPU_INLINE f32 name(f32 x) { return __builtin_##libm##f(x); } \
+  NPU_INLINE f64 name(f64 x) { return __builtin_##libm(x); }    \
   NPU_UNARY_VECTORS(name, avx, immediate, neon)
 #ifdef NPU_AVX512
 #define NPU_ROUND "vrndscale"
@@ -456,17 +463,17 @@ template <class T> NPU_INLINE Vec<T> op_mulhi(Vec<T> a, Vec<T> b) {
 
 // Folds across the lanes.
 
-#define NPU_FOLD(name, op)                                                                  \
-  template <class T> NPU_INLINE T name(Vec<T> v) {                                          \
-    using namespace simd;                                                                   \
-    constexpr int lanes = sizeof(Reg<T>) / sizeof(T);                                       \
-    Reg<T> r;                                                                               \
-    if constexpr (sizeof(T) == 4) r = v.reg;                                                \
-    else r = op(v.low, v.high);                                                             \
-    if constexpr (lanes > 8) r = op(r, shuffle<Swap<8>, T>(r, r));                          \
-    if constexpr (lanes > 4) r = op(r, shuffle<Swap<4>, T>(r, r));                          \
-    if constexpr (lanes > 2) r = op(r, shuffle<Swap<2>, T>(r, r));                          \
-    return op(r, shuffle<Swap<1>, T>(r, r))[0];                                             \
+#define NPU_FOLD(name, op)                                         \
+  template <class T> NPU_INLINE T name(Vec<T> v) {                 \
+    using namespace simd;                                          \
+    constexpr int lanes = sizeof(Reg<T>) / sizeof(T);              \
+    Reg<T> r;                                                      \
+    if constexpr (sizeof(T) == 4) r = v.reg;                       \
+    else r = op(v.low, v.high);                                    \
+    if constexpr (lanes > 8) r = op(r, shuffle<Swap<8>, T>(r, r)); \
+    if constexpr (lanes > 4) r = op(r, shuffle<Swap<4>, T>(r, r)); \
+    if constexpr (lanes > 2) r = op(r, shuffle<Swap<2>, T>(r, r)); \
+    return op(r, shuffle<Swap<1>, T>(r, r))[0];                    \
   }
 NPU_FOLD(fold_add, op_add)
 NPU_FOLD(fold_mul, op_mul)

@@ -13,8 +13,8 @@ using namespace simd;
 // Within this namespace formulas are written with operators, and a number stands for a vector of it.
 template <class T> NPU_INLINE Vec<T> spread(Vec<T> x) { return x; }
 template <class T> NPU_INLINE Vec<T> spread(f64 x) { return splat(T(x)); }
-#define NPU_INFIX(symbol, op)                                                                                  \
-  template <class T, class B> NPU_INLINE auto operator symbol(Vec<T> a, B b) { return op(a, spread<T>(b)); }   \
+#define NPU_INFIX(symbol, op)                                                                                \
+  template <class T, class B> NPU_INLINE auto operator symbol(Vec<T> a, B b) { return op(a, spread<T>(b)); } \
   template <class T> NPU_INLINE auto operator symbol(f64 a, Vec<T> b) { return op(spread<T>(a), b); }
 NPU_INFIX(+, op_add)
 NPU_INFIX(-, op_sub)
@@ -74,12 +74,13 @@ template <class T> NPU_INLINE Vec<T> scale(Vec<T> p, Power<T> power, Vec<bool> k
 #else
   // Two factors, since 2^n itself may be out of range.
   typedef Reg<Int<T>> Bits;
-  auto apply = [](Reg<T> x, Reg<T> shifted, Bits keep) {
+  auto apply = [](Reg<T> x, Reg<T> shifted, Bits keep) __attribute__((always_inline)) {
     Bits twice = (Bits)shifted + 2 * BIAS<T>, first = twice >> 1;
     return x * (Reg<T>)(first << MANTISSA<T>) * (Reg<T>)((twice - first) << MANTISSA<T> & keep);
   };
   if constexpr (same<T, f32>) return {apply(p.reg, power.shifted.reg, kept.reg)};
-  else return {apply(p.low, power.shifted.low, half_mask<0>(kept)), apply(p.high, power.shifted.high, half_mask<1>(kept))};
+  else return {apply(p.low, power.shifted.low, half_mask<0>(kept)),
+               apply(p.high, power.shifted.high, half_mask<1>(kept))};
 #endif
 }
 
@@ -162,7 +163,7 @@ template <class T> NPU_INLINE Vec<T> sinh(Vec<T> x) {
 // x = 2^e (1 + f), with f in [-0.25, 0.5). Where the logarithm is not finite, e + f is that logarithm.
 template <class T> NPU_INLINE Vec<T> split_exponent(Vec<T> x, Vec<T>& e) {
 #ifdef NPU_AVX512
-  auto mantissa = [](Reg<T> r, Reg<T>& exponent) {
+  auto mantissa = [](Reg<T> r, Reg<T>& exponent) __attribute__((always_inline)) {
     Reg<T> m, of_x, of_m;
     if constexpr (same<T, f32>) {
       asm("vgetmantps $15, %1, %0" : "=v"(m) : "v"(r));
@@ -209,7 +210,7 @@ template <class T> NPU_INLINE Vec<T> log(Vec<T> x) {
 
 template <class T> NPU_INLINE Vec<T> log2(Vec<T> x) {
   Vec<T> e, f = split_exponent(x, e);
-  return mad(f + log_excess(f), LOG2E, e);
+  return mad(log_excess(f), LOG2E, f * (LOG2E - 1)) + (e + f);
 }
 
 // The constants come in two parts, so that powers of ten give whole numbers.
@@ -283,8 +284,8 @@ template <class T> NPU_INLINE Vec<T> atan(Vec<T> x) {
   Vec<T> a = op_abs(x), r = at_most(a, 1 / a), square = r * r;
   Vec<T> p = polynomial(square, -0.33333153, 0.19993769, -0.14211024, 0.10665893, -0.075519934, 0.043209426,
                         -0.01636652, 0.0029203598);
-  Vec<T> angle = mad(r * square, p, r);
-  return xor_bits(op_where(a > 1, HALF_PI - angle, angle), sign_bit(x));
+  Vec<T> complement = (HALF_PI - r) - mad(r * square, p, T(HALF_PI) - HALF_PI);
+  return xor_bits(op_where(a > 1, complement, mad(r * square, p, r)), sign_bit(x));
 }
 
 // Odd functions that level off at 1, from a polynomial for each of N intervals. Interval i is centred on i * step,
@@ -419,15 +420,15 @@ template <class T> NPU_INLINE Vec<T> tanh(Vec<T> x) {
   return xor_bits(grown / (grown + 2), sign_bit(x));
 }
 
-// erfc(a) = e^(-a^2) t P(t - 1), where t = 2 / (2 + a). What rounding takes from a^2 is put back after the reduction.
+// erfc(a) = e^(-a^2) t P(2t - 1), where t = 2 / (2 + a). What rounding takes from a^2 is put back after the reduction.
 template <class T> NPU_INLINE Vec<T> erfc(Vec<T> x) {
   Vec<T> a = at_most(op_abs(x), splat(T(10.1))), square = a * a;
   Vec<T> head = op_bitcast<T>(op_bitcast<Int<T>>(a) & ~0xfff);
   Vec<T> lost = mad(a - head, a + head, head * head - square);
   Power<T> power;
   Vec<T> q = expm1_near_zero(reduce_by_ln2(op_neg(square), power) - lost);
-  Vec<T> p = polynomial(a / (-2 - a), 1, 1.2567589, 0.48651528, -0.21110426, -0.093557365, 0.12249603, 0.08931297,
-                        0.16799359, 0.2635062, 0.16233383, 0.034788914);
+  Vec<T> p = polynomial((2 - a) / (2 + a), 0.51079136, 0.34358034, 0.13973542, 0.018221153, -0.010748094, -0.0032403262,
+                        0.0015157803, 0.000425405, -0.00028004588, -3.5240093e-05, 3.4238306e-05);
   p = p / mad(a, 0.5, 1);
   Vec<T> tail = scale(mad(p, q, p), power, not_below(op_neg(a), -10.06));
   return op_where(x < 0, 2 - tail, tail);
@@ -437,26 +438,26 @@ template <class T> NPU_INLINE Vec<T> erfc(Vec<T> x) {
 
 // The ops. Those with no vector form for a type go lane by lane to libm.
 
-#define NPU_LIBM(name)                                                                      \
-  NPU_INLINE f32 op_##name(f32 x) { return __builtin_##name##f(x); }                        \
-  NPU_INLINE f64 op_##name(f64 x) { return __builtin_##name(x); }                           \
-  template <class T> NPU_INLINE Vec<T> op_##name(Vec<T> x) {                                \
-    return simd::by_lane<T>([](T a) { return op_##name(a); }, x);                           \
+#define NPU_LIBM(name)                                               \
+  NPU_INLINE f32 op_##name(f32 x) { return __builtin_##name##f(x); } \
+  NPU_INLINE f64 op_##name(f64 x) { return __builtin_##name(x); }    \
+  template <class T> NPU_INLINE Vec<T> op_##name(Vec<T> x) {         \
+    return simd::by_lane<T>([](T a) { return op_##name(a); }, x);    \
   }
-#define NPU_LIBM_2(name)                                                                    \
-  NPU_INLINE f32 op_##name(f32 x, f32 y) { return __builtin_##name##f(x, y); }              \
-  NPU_INLINE f64 op_##name(f64 x, f64 y) { return __builtin_##name(x, y); }                 \
-  template <class T> NPU_INLINE Vec<T> op_##name(Vec<T> x, Vec<T> y) {                      \
-    return simd::by_lane<T>([](T a, T b) { return op_##name(a, b); }, x, y);                \
+#define NPU_LIBM_2(name)                                                       \
+  NPU_INLINE f32 op_##name(f32 x, f32 y) { return __builtin_##name##f(x, y); } \
+  NPU_INLINE f64 op_##name(f64 x, f64 y) { return __builtin_##name(x, y); }    \
+  template <class T> NPU_INLINE Vec<T> op_##name(Vec<T> x, Vec<T> y) {         \
+    return simd::by_lane<T>([](T a, T b) { return op_##name(a, b); }, x, y);   \
   }
-#define NPU_VECTOR_MATH(name, also_f64)                                                     \
-  template <class T> NPU_INLINE T op_##name(T x) {                                          \
-    if constexpr (also_f64 || simd::same<T, f32>) return lane(math::name(splat(x)), 0);     \
-    else return __builtin_##name(x);                                                        \
-  }                                                                                         \
-  template <class T> NPU_INLINE Vec<T> op_##name(Vec<T> x) {                                \
-    if constexpr (also_f64 || simd::same<T, f32>) return math::name(x);                     \
-    else return simd::by_lane<T>([](T a) { return __builtin_##name(a); }, x);               \
+#define NPU_VECTOR_MATH(name, also_f64)                                                 \
+  template <class T> NPU_INLINE T op_##name(T x) {                                      \
+    if constexpr (also_f64 || simd::same<T, f32>) return lane(math::name(splat(x)), 0); \
+    else return __builtin_##name(x);                                                    \
+  }                                                                                     \
+  template <class T> NPU_INLINE Vec<T> op_##name(Vec<T> x) {                            \
+    if constexpr (also_f64 || simd::same<T, f32>) return math::name(x);                 \
+    else return simd::by_lane<T>([](T a) { return __builtin_##name(a); }, x);           \
   }
 
 NPU_VECTOR_MATH(exp, true)
