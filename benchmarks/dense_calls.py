@@ -18,6 +18,7 @@ FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv",
 ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 METHODS = ["direct", "winograd", "depthwise"]
 STRIP = 16
+NO_HINTS = (0, 0, 0, 0)  # two empty Touched
 
 Epilogue = ctypes.CFUNCTYPE(None, c_void_p, *[c_int64] * 5, c_void_p, c_int64)
 
@@ -116,7 +117,9 @@ class Dense:
         out = torch.full((batch, m, n), math.nan) if out is None else out
         b = pack(b) if packed else b
         operands = (a, *a.stride(), b, *b.stride()[:3], packed)
-        problem = structure(ELEMENTS[a.dtype], batch, m, n, k, *operands, ctypes.cast(epilogue, c_void_p).value, out)
+        problem = structure(
+            ELEMENTS[a.dtype], batch, m, n, k, *operands, ctypes.cast(epilogue, c_void_p).value, out, *NO_HINTS
+        )
         return self.prepare("matmul", "npu_matmul", out, problem)
 
     def convolution(self, x: Tensor, weight: Tensor, stride, padding, dilation, method: str, epilogue=None) -> Callable:
@@ -126,7 +129,7 @@ class Dense:
         x = x.permute(0, 2, 3, 1)
         sizes = (*x.shape, *out.shape[1:], *weight.shape[2:], *stride, *padding, *dilation)
         operands = (x, *x.stride()[:3], METHODS.index(method), pack_convolution(weight, method))
-        problem = structure(*sizes, *operands, ctypes.cast(epilogue, c_void_p).value, out)
+        problem = structure(*sizes, *operands, ctypes.cast(epilogue, c_void_p).value, out, *NO_HINTS)
         return self.prepare("convolution", "npu_convolution", out.permute(0, 3, 1, 2), problem)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask=None, causal=False, scale=None) -> Callable:

@@ -67,6 +67,11 @@ struct QueryBlock {
     return *reinterpret_cast<f32*>(writable(at(p.logsumexp, head, q0 + query, Element::kF32)));
   }
 
+  void announce(Lookahead& next, const Heads& tensor, i64 which_head, i64 position, i64 rows) const {
+    const i64 size = size_of(p.element);
+    next.add_rows(at(tensor, which_head, position, p.element), rows, tensor.position * size, p.features * size);
+  }
+
   // Copies this block's rows of a tensor to [query, padded].
   void stage_rows(f32* to, const Heads& tensor) const {
     stage(to, padded, p.element, at(tensor, head, q0, p.element), tensor.position, 1, count, p.features);
@@ -75,6 +80,12 @@ struct QueryBlock {
   // Copies them to [feature, kPanel].
   void stage_columns(f32* to, const Heads& tensor) const {
     stage(to, kPanel, p.element, at(tensor, head, q0, p.element), 1, tensor.position, p.features, count);
+  }
+
+  // Whether reading down a tensor's columns beats copying it first. Rows far apart crowd into a few cache sets,
+  // which hurts where each line is read by many narrow tiles, or where they all meet in one set.
+  bool reads_down(const Heads& tensor) const {
+    return tensor.position <= 2 * padded || (W == kStrip && tensor.position % 512 != 0);
   }
 
   Matrix keys_of(const Heads& tensor, i64 k0, i64 keys, f32* buffer, bool in_place) const {
@@ -99,7 +110,10 @@ struct QueryBlock {
 
   // scores[key, query] for keys from k0 on, masked. `queries` are scaled columns.
   NPU_OUTLINE void score(f32* scores, const Matrix& k, const f32* queries, i64 k0, i64 keys, f32* buffer) const {
-    multiply({k.left(), panel(queries), scores, kPanel, p.features, false}, keys, strips);
+    Lookahead next;
+    announce(next, p.v, kv_head, k0, keys);
+    if (k0 == 0) announce(next, p.out, head, q0, count);
+    multiply({k.left(), panel(queries), scores, kPanel, p.features, false}, keys, strips, &next);
     const i64 lanes = strips * kStrip;
     if (p.causal) {
       for (i64 j = most(0, q0 + 1 - k0); j < keys; ++j) {
@@ -159,7 +173,7 @@ inline void write_logsumexp(const QueryBlock& block, i64 query, f32 peak, f32 to
 
 inline i64 forward_words(i64 padded) { return 2 * kPanel * padded + kKeys * (2 * kPanel + padded); }
 
-inline void attend(const QueryBlock& block, Carver memory) {
+inline void attend(const QueryBlock& block, const QueryBlock& after, Carver memory) {
   const Attention& p = block.p;
   f32* const queries = memory.take(block.padded * kPanel);
   f32* const out = memory.take(block.padded * kPanel);
@@ -177,9 +191,15 @@ inline void attend(const QueryBlock& block, Carver memory) {
     block.score(scores, block.keys_of(p.k, k0, keys, rows, true), queries, k0, keys, mask);
     weigh(scores, keys, block.strips * kStrip, peaks, totals, factors);
     if (k0 > 0) block.scale_columns(out, factors);
-    // V is read down its columns, and rows that lie far apart would crowd into a few cache sets.
-    const Matrix v = block.keys_of(p.v, k0, keys, rows, p.v.position <= 2 * block.padded);
-    multiply({v.transposed(), panel(scores), out, kPanel, keys, k0 > 0}, p.features, block.strips);
+    const Matrix v = block.keys_of(p.v, k0, keys, rows, block.reads_down(p.v));
+    Lookahead next;
+    if (k0 + step < block.seen) {
+      block.announce(next, p.k, block.kv_head, k0 + step, step);
+    } else {
+      after.announce(next, p.k, after.kv_head, 0, step);
+      after.announce(next, p.q, after.head, after.q0, after.count);
+    }
+    multiply({v.transposed(), panel(scores), out, kPanel, keys, k0 > 0}, p.features, block.strips, &next);
   }
   for (i64 c = 0; c < kPanel; c += W) {
     const Floats total = load(totals + c), one = splat(1.0f);
@@ -279,7 +299,7 @@ inline void attend_backward(const QueryBlock& block, const AttentionGradients& g
   const i64 step = even_part(block.seen, kKeys, 1);
   for (i64 k0 = 0; k0 < block.seen; k0 += step) {
     const i64 keys = least(step, block.seen - k0);
-    const Matrix k = block.keys_of(p.k, k0, keys, k_rows, p.k.position <= 2 * padded), v = block.keys_of(p.v, k0, keys, v_rows, true);
+    const Matrix k = block.keys_of(p.k, k0, keys, k_rows, block.reads_down(p.k)), v = block.keys_of(p.v, k0, keys, v_rows, true);
     block.score(weights, k, q_columns, k0, keys, slopes);
     multiply({v.left(), panel(upstream_columns), slopes, kPanel, p.features, false}, keys, block.strips);
     const Floats scale = splat(f32(p.scale));
@@ -327,10 +347,14 @@ inline QueryBlock query_block(const Attention& p, i64 batch, i64 head, i64 index
 void npu_attention(Context& ctx, const Attention& p) {
   const i64 blocks = ceil_div(p.queries, kPanel), count = p.batch * p.heads * blocks;
   if (count == 0 || p.features == 0) return;
+  // The last queries go first: under a causal mask they take longest.
+  const auto task = [&](i64 index) {
+    return query_block(p, index / blocks / p.heads, index / blocks % p.heads, blocks - 1 - index % blocks);
+  };
   for_each_task(ctx, p, count, forward_words(round_up(p.features, kStrip)), [&](i64 index, Carver memory) {
-    const QueryBlock block = query_block(p, index / blocks / p.heads, index / blocks % p.heads, blocks - 1 - index % blocks);
+    const QueryBlock block = task(index);
     if (block.count <= kFewQueries) attend_few(block, memory);
-    else attend(block, memory);
+    else attend(block, task(index + 1), memory);
   });
 }
 

@@ -8,14 +8,24 @@ struct Pixel {
   Pixel(i64 index, i64 height, i64 width) : image(index / width / height), row(index / width % height), column(index % width) {}
 
   void advance(i64 height, i64 width) {
-    if (++column < width) return;
+    if (++column == width) next_row(height);
+  }
+
+  void next_row(i64 height) {
     column = 0;
     if (++row == height) row = 0, ++image;
   }
 };
 
 inline Sink sink_of(const Convolution& p) {
-  return {p.epilogue, p.closure, p.images * p.out_height * p.out_width, p.out_channels};
+  return {p.epilogue, p.closure, p.images * p.out_height * p.out_width, p.out_channels, p.touched};
+}
+
+inline Lookahead lookahead_of(const Right& weights, i64 rows, i64 depth) {
+  Lookahead next;
+  add_panel(next, weights, depth);
+  next.pace(rows, kPanel, depth);
+  return next;
 }
 
 // Both write whole vectors, so what follows `to + count` is overwritten and must be filled afterwards.
@@ -40,32 +50,36 @@ NPU_OUTLINE void gather_patches(const Convolution p, i64 m0, i64 m1, i64 k0, i64
     const i64 down = tap / p.kernel_w * p.dilation_h - p.pad_h, across = tap % p.kernel_w * p.dilation_w - p.pad_w;
     Pixel pixel = first;
     f32* row = to + start - k0;
-    for (i64 m = m0; m < m1; ++m, row += ld, pixel.advance(p.out_height, p.out_width)) {
-      const i64 y = pixel.row * p.stride_h + down, x = pixel.column * p.stride_w + across;
+    const i64 step = p.stride_w * p.input_w;
+    for (i64 left = m1 - m0; left > 0; pixel.next_row(p.out_height)) {
+      const i64 count = least(left, p.out_width - pixel.column), y = pixel.row * p.stride_h + down;
+      const i64 last_inside = y >= 0 && y < p.height ? p.width - taps : -1;
+      i64 x = pixel.column * p.stride_w + across;
       const f32* from = p.input + pixel.image * p.input_image + y * p.input_h + x * p.input_w;
-      const bool row_inside = y >= 0 && y < p.height;
-      if (row_inside && x >= 0 && x + taps <= p.width) {
-        copy_run(row + begin, from + begin, end - begin);
-        continue;
+      for (f32* const stop = row + count * ld; row < stop; row += ld, x += p.stride_w, from += step) {
+        if (__builtin_expect(x >= 0 && x <= last_inside, 1)) {
+          copy_run(row + begin, from + begin, end - begin);
+          continue;
+        }
+        zero_run(row + begin, end - begin);
+        const i64 low = most(begin, -x * p.channels), high = least(end, (p.width - x) * p.channels);
+        if (y >= 0 && y < p.height && low < high) copy_run(row + low, from + low, high - low);
       }
-      zero_run(row + begin, end - begin);
-      const i64 low = most(begin, -x * p.channels), high = least(end, (p.width - x) * p.channels);
-      if (row_inside && low < high) copy_run(row + low, from + low, high - low);
+      left -= count;
     }
   }
 }
 
 inline void convolve_directly(Context& ctx, const Convolution& p) {
   const Sink sink = sink_of(p);
-  const i64 k = p.kernel_h * p.kernel_w * p.channels, depth = even_part(k, kDepth, kStrip), lda = (depth + kStrip) | kStrip;
+  const i64 k = p.kernel_h * p.kernel_w * p.channels, depth = even_part(k, kDepth, kStrip), lda = spread_out(depth + W);
   const bool in_place = p.kernel_h * p.kernel_w * p.stride_h * p.stride_w == 1 && p.pad_h == 0 && p.pad_w == 0 &&
                         p.input_h == p.width * p.input_w && (p.images == 1 || p.input_image == p.height * p.input_h);
   const i64 threads = threads_for(ctx, double(sink.m + 4) * sink.n * k);
-  // Small weights stay in cache however often they are read, so few rows at a time keep the rest there too.
-  const i64 most_rows = k * sink.n <= 65536 ? 48 : 144;
-  const Blocks blocks(1, sink.m, sink.n, most_rows, in_place && k > 128 ? 128 : 256, threads);
+  const bool resident = k * sink.n <= kResident && sink.n <= 1024;
+  const Blocks blocks(1, sink.m, sink.n, resident ? resident_rows(sink.n) : 144, resident ? 1024 : in_place ? 128 : 512, threads);
   parallel(ctx, blocks.count, threads, [&](i64 begin, i64 end) {
-    const i64 ld = blocks.columns | kStrip;
+    const i64 ld = spread_out(blocks.columns);
     Scratch scratch(ctx, blocks.rows * (ld + (in_place ? 0 : lda)) * 4);
     if (!scratch.data) return;
     f32* const c = reinterpret_cast<f32*>(scratch.data);
@@ -73,14 +87,24 @@ inline void convolve_directly(Context& ctx, const Convolution& p) {
     for (i64 index = begin; index < end; ++index) {
       const Blocks::Block block = blocks[index];
       if (k == 0) __builtin_memset(c, 0, blocks.rows * ld * 4);
+      const i64 rows = block.m1 - block.m0;
+      Lookahead next;
+      if (resident && k > 0 && blocks.across == 1) {
+        sink.announce(next, 0, block.m0, block.m1);
+        if (in_place) next.add(p.input + block.m1 * p.input_w, rows * p.input_w * 4);
+        next.pace(rows, sink.n, k);
+      }
       for (i64 k0 = 0; k0 < k; k0 += depth) {
         const i64 k1 = least(k, k0 + depth);
         if (!in_place) gather_patches(p, block.m0, block.m1, k0, k1, patches, lda);
         const Left a = in_place ? Left{p.input + block.m0 * p.input_w + k0, p.input_w * 4, 4} : Left{patches, lda * 4, 4};
         for (i64 n = block.n0; n < block.n1; n += kPanel) {
-          const Position next = following(block, k1, k0, n, k, sink.n);
-          multiply({a, packed_panel(p.weight, k, k0, n), c + n - block.n0, ld, k1 - k0, k0 > 0}, block.m1 - block.m0,
-                   ceil_div(least(kPanel, block.n1 - n), kStrip), lookahead_of(packed_panel(p.weight, k, next.k, next.n)));
+          if (!resident) {
+            const Position then = following(block, k1, k0, n, k, sink.n);
+            next = lookahead_of(packed_panel(p.weight, k, then.k, then.n), rows, depth);
+          }
+          multiply({a, packed_panel(p.weight, k, k0, n), c + n - block.n0, ld, k1 - k0, k0 > 0}, rows,
+                   ceil_div(least(kPanel, block.n1 - n), kStrip), &next);
         }
       }
       sink(0, block.m0, block.m1, block.n0, block.n1, c, ld);
@@ -93,15 +117,14 @@ inline void convolve_directly(Context& ctx, const Convolution& p) {
 class Winograd {
  public:
   explicit Winograd(const Convolution& p)
-      : p_(p), down_((p.out_height + 1) / 2), across_((p.out_width + 1) / 2), lda_(round_up(p.channels, kStrip) | kStrip) {}
+      : p_(p), down_((p.out_height + 1) / 2), across_((p.out_width + 1) / 2), lda_(spread_out(p.channels)) {}
 
   void run(Context& ctx) const {
     const i64 tiles = p_.images * down_ * across_, weights = kPoints * p_.channels * p_.out_channels;
     const i64 threads = threads_for(ctx, double(tiles + 4) * weights);
-    const Blocks blocks(1, tiles, p_.out_channels, weights <= 131072 ? 24 : 64, 1024, threads);
+    const Blocks blocks(1, tiles, p_.out_channels, weights <= kResident ? 24 : 64, 1024, threads);
     parallel(ctx, blocks.count, threads, [&](i64 begin, i64 end) {
-      // The extra strip keeps the points in different cache sets.
-      const i64 input_point = blocks.rows * lda_ | kStrip, product_point = blocks.rows * kPanel + kStrip;
+      const i64 input_point = spread_out(blocks.rows * lda_), product_point = spread_out(blocks.rows * kPanel);
       Scratch scratch(ctx, (kPoints * (input_point + product_point) + 4 * blocks.rows * kPanel) * 4);
       if (!scratch.data) return;
       f32* const inputs = reinterpret_cast<f32*>(scratch.data);
@@ -161,16 +184,17 @@ class Winograd {
 
   void multiply_points(const Blocks::Block& block, i64 n, const f32* inputs, i64 input_point, f32* products,
                        i64 product_point) const {
-    const i64 k = p_.channels, depth = even_part(k, 2 * kDepth, kStrip), weight_point = round_up(p_.out_channels, kStrip) * k;
+    const i64 k = p_.channels, depth = even_part(k, kDepth, kStrip), weight_point = round_up(p_.out_channels, kStrip) * k;
     const auto weights = [&](i64 point, i64 k0, i64 column) { return packed_panel(p_.weight + point * weight_point, k, k0, column); };
     for (i64 point = 0; point < kPoints; ++point) {
       for (i64 k0 = 0; k0 < k; k0 += depth) {
-        const Right next = k0 + depth < k        ? weights(point, k0 + depth, n)
+        const Right then = k0 + depth < k        ? weights(point, k0 + depth, n)
                            : point + 1 < kPoints ? weights(point + 1, 0, n)
                                                  : weights(0, 0, n + kPanel < block.n1 ? n + kPanel : block.n0);
+        Lookahead next = lookahead_of(then, block.m1 - block.m0, depth);
         const Left a{inputs + point * input_point + k0, lda_ * 4, 4};
         multiply({a, weights(point, k0, n), products + point * product_point, kPanel, least(depth, k - k0), k0 > 0},
-                 block.m1 - block.m0, ceil_div(least(kPanel, block.n1 - n), kStrip), lookahead_of(next));
+                 block.m1 - block.m0, ceil_div(least(kPanel, block.n1 - n), kStrip), &next);
       }
     }
   }
@@ -206,47 +230,59 @@ class Winograd {
   }
 };
 
-// The sums of `Vectors` vectors of channels from c on, for one output pixel. Only a single vector may be partial.
-template <int Vectors, class... Tail>
-NPU_INLINE void sum_taps(const Convolution& p, const Pixel& pixel, i64 c, f32* to, Tail... tail) {
-  const i64 taps = p.kernel_h * p.kernel_w;
-  Floats sums[Vectors];
-  NPU_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = Floats{};
-  const f32* weight = p.weight + c / kStrip * taps * kStrip + c % kStrip;
+constexpr int kPixels = 8;  // that a depthwise pass sums together
+
+// sources[tap * kPixels + i] is the input of pixel i at that tap. Sums one vector of channels, from c on.
+template <class... Tail>
+NPU_INLINE void sum_taps(const f32* const* sources, const f32* weights, i64 taps, i64 c, f32* to, i64 ld, Tail... tail) {
+  Floats sums[kPixels];
+  NPU_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = Floats{};
+  weights += (c & -kStrip) * taps + (c & (kStrip - 1));
+  for (i64 tap = 0; tap < taps; ++tap, sources += kPixels, weights += kStrip) {
+    const Floats weight = load(weights);
+    NPU_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = multiply_add(load(sources[i] + c, tail...), weight, sums[i]);
+  }
+  NPU_UNROLL for (int i = 0; i < kPixels; ++i) store(to + i * ld, sums[i]);
+}
+
+// Points one column of `sources` at a pixel's inputs, and at `zeros` for padding.
+NPU_INLINE void locate_taps(const Convolution& p, const Pixel& pixel, const f32* zeros, const f32** sources) {
+  const i64 left = pixel.column * p.stride_w - p.pad_w, step = p.dilation_w * p.input_w;
   for (i64 i = 0, y = pixel.row * p.stride_h - p.pad_h; i < p.kernel_h; ++i, y += p.dilation_h) {
-    if (y < 0 || y >= p.height) continue;
-    const f32* row = p.input + pixel.image * p.input_image + y * p.input_h + c;
-    for (i64 j = 0, x = pixel.column * p.stride_w - p.pad_w; j < p.kernel_w; ++j, x += p.dilation_w) {
-      if (x < 0 || x >= p.width) continue;
-      NPU_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const f32* tap = weight + (v / kStripVectors * taps + i * p.kernel_w + j) * kStrip + v % kStripVectors * W;
-        sums[v] = multiply_add(load(row + x * p.input_w + v * W, tail...), load(tap), sums[v]);
-      }
+    const f32* at = p.input + pixel.image * p.input_image + y * p.input_h + left * p.input_w;
+    const u64 width = u64(y) < u64(p.height) ? p.width : 0;
+    for (i64 j = 0, x = left; j < p.kernel_w; ++j, x += p.dilation_w, at += step, sources += kPixels) {
+      *sources = u64(x) < width ? at : zeros;
     }
   }
-  NPU_UNROLL for (int v = 0; v < Vectors; ++v) store(to + v * W, sums[v]);
 }
 
 inline void convolve_depthwise(Context& ctx, const Convolution& problem) {
   const Sink sink = sink_of(problem);
-  const i64 threads = threads_for(ctx, 4.0 * sink.m * sink.n * problem.kernel_h * problem.kernel_w);
-  const Blocks blocks(1, sink.m, sink.n, most(4, 4000 / round_up(sink.n, kStrip)), 1024, threads);
-  parallel(ctx, blocks.count, threads, [&](i64 begin, i64 end) {
+  const i64 taps = problem.kernel_h * problem.kernel_w, ld = spread_out(sink.n);
+  const i64 rows = kPixels * most(1, 256 / ld);
+  parallel(ctx, ceil_div(sink.m, rows), threads_for(ctx, 4.0 * sink.m * sink.n * taps), [&](i64 begin, i64 end) {
     const Convolution p = problem;
-    Scratch scratch(ctx, blocks.rows * blocks.columns * 4);
+    Scratch scratch(ctx, (rows + 1) * ld * 4 + taps * kPixels * sizeof(f32*));
     if (!scratch.data) return;
     f32* const tile = reinterpret_cast<f32*>(scratch.data);
-    for (i64 index = begin; index < end; ++index) {
-      const Blocks::Block block = blocks[index];
-      Pixel pixel(block.m0, p.out_height, p.out_width);
-      for (i64 m = block.m0; m < block.m1; ++m, pixel.advance(p.out_height, p.out_width)) {
-        f32* to = tile + (m - block.m0) * blocks.columns - block.n0;
-        i64 c = block.n0;
-        for (; c + 4 * W <= block.n1; c += 4 * W) sum_taps<4>(p, pixel, c, to + c);
-        if (W >= 8 && c + 2 * W <= block.n1) sum_taps<2>(p, pixel, c, to + c), c += 2 * W;
-        for (; c < block.n1; c += W) sum_taps<1>(p, pixel, c, to + c, least(W, block.n1 - c));
+    f32* const zeros = tile + rows * ld;
+    const f32** const sources = reinterpret_cast<const f32**>(zeros + ld);
+    zero_run(zeros, ld);
+    Pixel pixel(begin * rows, p.out_height, p.out_width);
+    for (i64 m0 = begin * rows; m0 < end * rows; m0 += rows) {
+      const i64 m1 = least(sink.m, m0 + rows);
+      for (i64 m = m0; m < m1; m += kPixels) {
+        for (i64 i = 0; i < kPixels; ++i) {
+          locate_taps(p, pixel, zeros, sources + i);
+          if (m + i + 1 < sink.m) pixel.advance(p.out_height, p.out_width);  // spare places repeat the last pixel
+        }
+        f32* const to = tile + (m - m0) * ld;
+        i64 c = 0;
+        for (; c + W <= sink.n; c += W) sum_taps(sources, p.weight, taps, c, to + c, ld);
+        if (c < sink.n) sum_taps(sources, p.weight, taps, c, to + c, ld, sink.n - c);
       }
-      sink(0, block.m0, block.m1, block.n0, block.n1, tile, blocks.columns);
+      sink(0, m0, m1, 0, sink.n, tile, ld);
     }
   });
 }

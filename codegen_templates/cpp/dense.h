@@ -15,6 +15,13 @@ enum class Element : i64 { kF32, kBF16, kF16 };
 // 64-byte aligned and readable up to the next multiple of 16 columns.
 typedef void (*Epilogue)(const void* closure, i64 batch, i64 m0, i64 m1, i64 n0, i64 n1, const float* tile, i64 ld);
 
+// A contiguous [batch, m, n] tensor that the epilogue writes or reads, to be brought into cache during the arithmetic.
+// It is only a hint, which is never dereferenced and may be left zero. It matters most where k is small.
+struct Touched {
+  const void* data;
+  i64 element_bytes;
+};
+
 // A packed matrix is B[K, N] cut into strips of 16 columns, zero-padded, and contiguous. It is the same on every CPU.
 //   f32 and f16:  [ceil(N / 16), K, 16]
 //   bf16:         [ceil(N / 16), ceil(K / 2), 16, 2], with rows 2i and 2i + 1 side by side
@@ -30,6 +37,7 @@ struct Matmul {
   i64 b_packed;  // if not 0, b_k and b_n are ignored
   Epilogue epilogue;
   const void* closure;  // with no epilogue: where C goes, as contiguous fp32 [batch, m, n]
+  Touched touched[2];
 };
 
 // A 2-d convolution of fp32 images whose channel stride is 1. The epilogue sees batch 0, m = the flat index of
@@ -48,6 +56,7 @@ struct Convolution {
   const float* weight;
   Epilogue epilogue;
   const void* closure;  // with no epilogue: where the result goes, as contiguous fp32 [m, n]
+  Touched touched[2];
 };
 
 // A tensor [batch, head, position, feature] whose last stride is 1.

@@ -11,18 +11,20 @@ NPU_OUTLINE void stage_pairs(f32* to, i64 ld, const bf16* from, i64 k_stride, i6
     stage_as(to, ld, reinterpret_cast<const f32*>(from), 1, column_stride / 2, depth / 2, columns);
     k = depth / 2 * 2;
   }
-  const auto widened = [&](i64 row, i64 c) __attribute__((always_inline)) {
-    if (row >= depth) return WordVector{};
-    const bf16* at = from + row * k_stride + c * column_stride;
-    if (column_stride == 1 && c + W <= columns) return WordVector(load(at).reg);
-    bf16 gathered[W] = {};
-    for (i64 i = 0; i < least(W, columns - c); ++i) gathered[i] = at[i * column_stride];
-    return WordVector(load(gathered).reg);
+  const auto interleave = [&](f32* at, const bf16* even, const bf16* odd) __attribute__((always_inline)) {
+    simd::write(at, WordVector(load(even).reg) >> 16 | WordVector(load(odd).reg));
   };
   for (; k < depth; k += 2) {
-    for (i64 c = 0; c < round_up(columns, kStrip); c += W) {
-      simd::write(to + k / 2 * ld + c, widened(k, c) >> 16 | widened(k + 1, c));
+    const bf16* row = from + k * k_stride;
+    i64 c = 0;
+    if (column_stride == 1 && k + 1 < depth) {
+      for (; c + W <= columns; c += W) interleave(to + k / 2 * ld + c, row + c, row + k_stride + c);
     }
+    for (; c < columns; ++c) {
+      const u32 odd = k + 1 < depth ? row[k_stride + c * column_stride].bits : 0;
+      simd::write(to + k / 2 * ld + c, odd << 16 | row[c * column_stride].bits);
+    }
+    if (c % kStrip) __builtin_memset(to + k / 2 * ld + c, 0, (kStrip - c % kStrip) * 4);
   }
 }
 
@@ -38,6 +40,8 @@ inline void split_pairs(f32* to, const Right& from, i64 words, i64 strips) {
   }
 }
 
+inline Sink sink_of(const Matmul& p) { return {p.epilogue, p.closure, p.m, p.n, p.touched}; }
+
 class Multiplication {
  public:
   Multiplication(Context& ctx, const Matmul& problem) : ctx_(ctx), p_(problem), size_(size_of(problem.element)) {
@@ -48,11 +52,12 @@ class Multiplication {
     dots_ = b_along_k && p_.k >= W && (p_.m <= least(few_rows, p_.k / 8) || (p_.n <= 4 && p_.a_k == 1));
     pairs_ = kHasPairs && p_.element == Element::kBF16 && !dots_;
     a_in_place_ = p_.a_k == 1 && (pairs_ ? p_.k % 2 == 0 : single);
+    resident_ = p_.k * p_.n <= kResident;
     // With few rows B is read about once, and the whole of a small one stays in the L1 cache.
     b_in_place_ = single && !p_.b_packed && p_.b_n == 1 && (p_.m <= 2 * kTileRows || p_.k * p_.b_k <= 8192);
   }
 
-  void run() {
+  NPU_OUTLINE void run() {
     // Reading an element of B takes as long as several multiply-adds.
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
     i64 most_rows = p_.b_packed ? 192 : 512, most_columns = kPanel, most_depth = pairs_ ? 2 * kDepth : kDepth;
@@ -61,13 +66,18 @@ class Multiplication {
     } else if (p_.m <= 2 * kTileRows) {
       most_columns = 256;
       // Memory is read fastest along its rows, a few of them at a time.
-      if (!p_.b_packed && p_.b_n == 1 && p_.k * p_.n > 32768) most_columns = 2048, most_depth = 16;
+      if (!p_.b_packed && p_.b_n == 1 && p_.k * p_.n > 32768) {
+        most_columns = p_.m <= 2 ? 16384 : 4096;
+        most_depth = p_.m <= 4 && p_.k * p_.n > 32 * kResident ? 8 : 16;
+      }
+    } else if (p_.b_packed && (size_ == 4 || pairs_) && resident_) {
+      most_rows = resident_rows(p_.n), most_columns = 1024;
     } else if (!a_in_place_) {
-      most_rows = 192, most_columns = 384;
+      most_rows = 192, most_columns = 384, most_depth /= 2;
     } else if (p_.k <= 128) {
-      most_rows = p_.b_packed ? 48 : 128, most_columns = 256;
+      most_rows = 128, most_columns = 256;
     }
-    depth_ = even_part(p_.k, most_depth, kStrip);
+    depth_ = even_part(p_.k, most_depth, least(most_depth, kStrip));
     const Blocks blocks(p_.batch, p_.m, p_.n, most_rows, most_columns, threads);
     parallel(ctx_, blocks.count, threads, [&](i64 begin, i64 end) { run_share(blocks, begin, end); });
   }
@@ -77,25 +87,27 @@ class Multiplication {
   const Matmul& p_;
   const i64 size_;
   i64 depth_;  // of one product, in elements
-  bool dots_, pairs_, a_in_place_, b_in_place_;
+  bool dots_, pairs_, a_in_place_, b_in_place_, resident_;
 
   void run_share(const Blocks& blocks, i64 begin, i64 end) const {
-    const i64 ld = blocks.columns + (blocks.columns % 256 ? 0 : kStrip);  // rows must not share cache sets
+    const i64 ld = blocks.columns <= kPanel ? blocks.columns : spread_out(blocks.columns);
     const bool b_is_staged = !dots_ && !(p_.b_packed && (pairs_ || size_ == 4)) && !(b_in_place_ && p_.n % kStrip == 0);
-    const i64 c_words = blocks.rows * ld, b_words = b_is_staged ? depth_ * kPanel : 0;
-    const i64 a_words = a_in_place_ ? 0 : (round_up(blocks.rows, kStrip) | kStrip) * (depth_ | kStrip);
+    const i64 c_words = blocks.rows * ld, b_words = b_is_staged ? round_up(depth_, kStrip) * kPanel : 0;
+    const i64 a_words = a_in_place_ ? 0 : spread_out(blocks.rows) * spread_out(depth_);
     Scratch scratch(ctx_, (c_words + b_words + a_words) * 4);
     if (!scratch.data) return;
     f32* const c = reinterpret_cast<f32*>(scratch.data);
     for (i64 index = begin; index < end; ++index) {
       const Blocks::Block block = blocks[index];
       if (p_.k == 0) __builtin_memset(c, 0, c_words * 4);
-      for (i64 k0 = 0; k0 < p_.k; k0 += depth_) add_slice(block, k0, c, ld, c + c_words, c + c_words + b_words);
-      Sink{p_.epilogue, p_.closure, p_.m, p_.n}(block.batch, block.m0, block.m1, block.n0, block.n1, c, ld);
+      Lookahead next;
+      if (resident_ && p_.m > 2 * kTileRows) look_around(next, block);
+      for (i64 k0 = 0; k0 < p_.k; k0 += depth_) add_slice(block, k0, c, ld, c + c_words, c + c_words + b_words, next);
+      sink_of(p_)(block.batch, block.m0, block.m1, block.n0, block.n1, c, ld);
     }
   }
 
-  void add_slice(const Blocks::Block& block, i64 k0, f32* c, i64 ld, f32* b_buffer, f32* a_buffer) const {
+  void add_slice(const Blocks::Block& block, i64 k0, f32* c, i64 ld, f32* b_buffer, f32* a_buffer, Lookahead& next) const {
     const i64 depth = least(depth_, p_.k - k0), rows = block.m1 - block.m0;
     const Left a = left(block, k0, depth, a_buffer);
     const char* b = shifted(p_.b, block.batch * p_.b_batch * size_);
@@ -109,9 +121,9 @@ class Multiplication {
       const i64 columns = least(kPanel, block.n1 - n), strips = ceil_div(columns, kStrip);
       const Product product{a, right(b, k0, depth, n, columns, b_buffer), c + n - block.n0, ld,
                             pairs_ ? (depth + 1) / 2 : depth, k0 > 0};
-      const Lookahead next = lookahead(b, block, k0, n);
-      if (pairs_) multiply<PairWords>(product, rows, strips, next);
-      else multiply(product, rows, strips, next);
+      if (!resident_ && p_.m > kTileRows) look_at_next_panel(next, b, block, k0, n, product.depth);
+      if (pairs_) multiply<PairWords>(product, rows, strips, &next);
+      else multiply(product, rows, strips, &next);
     }
   }
 
@@ -120,11 +132,11 @@ class Multiplication {
     const i64 rows = block.m1 - block.m0;
     if (a_in_place_) return {a, p_.a_m * size_, 4};
     if (pairs_) {
-      const i64 ld = round_up(rows, kStrip) | kStrip;
+      const i64 ld = spread_out(rows);
       stage_pairs(buffer, ld, reinterpret_cast<const bf16*>(a), p_.a_k, p_.a_m, depth, rows);
       return {buffer, 4, ld * 4};
     }
-    const i64 ld = depth_ | kStrip;
+    const i64 ld = spread_out(depth_);
     stage(buffer, ld, p_.element, a, p_.a_m, p_.a_k, rows, depth);
     return {buffer, ld * 4, 4};
   }
@@ -155,19 +167,28 @@ class Multiplication {
     return {buffer, kPanel * 4, kStrip * 4};
   }
 
-  Lookahead lookahead(const char* b, const Blocks::Block& block, i64 k0, i64 n) const {
-    if (p_.m <= kTileRows || p_.k * p_.n <= 32768) return {};
-    const Position next = following(block, k0 + depth_, k0, n, p_.k, p_.n);
+  void look_around(Lookahead& next, const Blocks::Block& block) const {
+    const i64 rows = block.m1 - block.m0;
+    if (p_.k == 0 || block.n1 - block.n0 < p_.n) return;
+    sink_of(p_).announce(next, block.batch, block.m0, block.m1);
+    if (p_.a_m == p_.k) next.add(shifted(p_.a, (block.batch * p_.a_batch + block.m1 * p_.k) * size_), rows * p_.k * size_);
+    if (p_.b_batch && p_.b_batch <= p_.k * p_.n) next.add(shifted(p_.b, (block.batch + 1) * p_.b_batch * size_), p_.b_batch * size_);
+    next.pace(rows, p_.n, pairs_ ? (p_.k + 1) / 2 : p_.k);
+  }
+
+  void look_at_next_panel(Lookahead& next, const char* b, const Blocks::Block& block, i64 k0, i64 n, i64 words) const {
+    const Position then = following(block, k0 + depth_, k0, n, p_.k, p_.n);
+    const i64 depth = least(depth_, p_.k - k0);
+    next.clear();
     if (p_.b_packed) {
-      Lookahead ahead = lookahead_of(packed(b, next.k, next.n));
-      if (size_ == 2 && !pairs_) ahead.bytes_per_k = kStrip * 2;
-      return ahead;
+      add_panel(next, packed(b, then.k, then.n), p_.element == Element::kBF16 ? depth_ / 2 : depth_);
+    } else if (p_.b_k == 1 && p_.b_n == p_.k) {
+      // The columns of the next block are one range of memory, and each product fetches its share.
+      next.add(b + ((n + block.n1 - block.n0) * p_.k + k0 * kPanel) * size_, depth * kPanel * size_);
+    } else if (p_.b_n == 1) {
+      next.add_rows(b + (then.k * p_.b_k + then.n) * size_, depth, p_.b_k * size_, kPanel * size_);
     }
-    const i64 per_word = pairs_ ? 2 : 1;
-    if (p_.b_n == 1 && !pairs_) return {b + (next.k * p_.b_k + next.n) * size_, size_, 64, p_.b_k * size_};
-    if (p_.b_k != 1 || p_.b_n != p_.k) return {};
-    // The columns of the next block are one range of memory, and each product fetches its share.
-    return {b + ((n + block.n1 - block.n0) * p_.k + k0 * kPanel) * size_, 1, 0, kPanel * size_ * per_word};
+    next.pace(block.m1 - block.m0, kPanel, words);
   }
 };
 
@@ -194,7 +215,7 @@ inline void multiply_in_slices(Context& ctx, const Matmul& p) {
       store(total + m * ld + n, sum);
     }
   }
-  Sink{p.epilogue, p.closure, p.m, p.n}(0, 0, p.m, 0, p.n, total, ld);
+  sink_of(p)(0, 0, p.m, 0, p.n, total, ld);
 }
 
 }  // namespace

@@ -31,6 +31,9 @@ constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 constexpr i64 size_of(Element element) { return element == Element::kF32 ? 4 : 2; }
 
+// A row length of an odd number of strips, so that rows fall into different cache sets.
+constexpr i64 spread_out(i64 words) { return round_up(words, kStrip) | kStrip; }
+
 // The size, a multiple of `unit`, of the fewest near-equal parts of `total` that stay within about `limit`.
 constexpr i64 even_part(i64 total, i64 limit, i64 unit) {
   return round_up(total <= limit ? total : ceil_div(total, ceil_div(total, limit)), unit);
@@ -46,14 +49,19 @@ inline i64 threads_for(const Context& ctx, double work) {
 constexpr int kTileRows = least(6, kSums / kStripVectors);
 constexpr int tile_strips(int rows) { return least(kPanelStrips, kSums / (rows * kStripVectors)); }
 
+// A step of k is short on narrow vectors. Tall tiles there take several steps a turn, or counting would slow them.
+constexpr int tile_steps(int rows) { return W < kStrip && 2 * rows > kTileRows ? 4 : 1; }
+
 // Operands of a product are 32-bit words: one fp32, or two bf16 that are neighbours along k.
 struct SingleWords {
+  static constexpr bool kEveryWidth = true;
   static NPU_INLINE Floats accumulate(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
 };
 
 #if defined(NPU_AVX512) && defined(__AVX512BF16__)
 constexpr bool kHasPairs = true;
 struct PairWords {
+  static constexpr bool kEveryWidth = false;  // each width of tile adds to the build time
   static NPU_INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum.reg) : "v"(a.reg), "v"(b.reg));
     return sum;
@@ -64,7 +72,7 @@ constexpr bool kHasPairs = false;
 typedef SingleWords PairWords;
 #endif
 
-// Word (row, k) is at data + row * row_bytes + k * k_bytes.
+// Word (row, k) is at data + row * row_bytes + k * k_bytes. One of the two strides is 4.
 struct Left {
   const void* data;
   i64 row_bytes, k_bytes;
@@ -74,13 +82,6 @@ struct Left {
 struct Right {
   const void* data;
   i64 k_bytes, strip_bytes;
-};
-
-// Memory that the next product needs, fetched while this one computes: `runs` ranges, `run_stride` bytes apart,
-// each of which grows by `bytes_per_k` with the depth of this product. It is never dereferenced.
-struct Lookahead {
-  const void* data;
-  i64 runs, run_stride, bytes_per_k;
 };
 
 struct Product {
@@ -93,33 +94,107 @@ struct Product {
 
 NPU_INLINE const char* shifted(const void* data, i64 bytes) { return static_cast<const char*>(data) + bytes; }
 
+// Memory that will be needed soon. Tiles prefetch it range by range, a step at each turn, which spreads the requests
+// thinly over the arithmetic. It is never dereferenced.
+class Lookahead {
+ public:
+  void clear() { count_ = current_ = bytes_ = 0; }
+
+  void add(const void* data, i64 bytes, i64 own_step = 0) {
+    if (count_ == kMostRanges) return;
+    ranges_[count_++] = {shifted(data, 0), shifted(data, bytes), own_step};
+    bytes_ += bytes;
+  }
+
+  // Rows that lie apart are fetched as columns of cache lines, a row a turn.
+  NPU_OUTLINE void add_rows(const void* data, i64 rows, i64 stride, i64 bytes) {
+    for (i64 line = 0; line < bytes && stride > 0; line += 64) add(shifted(data, line), rows * stride, stride);
+  }
+
+  // Sets the step so that all is fetched by the end of a product of this size, if a cache line a turn can do so.
+  NPU_OUTLINE void pace(i64 rows, i64 columns, i64 depth) {
+    const i64 tiles = ceil_div(rows, kTileRows) * ceil_div(columns, tile_strips(kTileRows) * kStrip);
+    // Each range starts with a tile of its own.
+    step_ = least(64, ceil_div(bytes_, most(1, tiles - count_ + 1) * ceil_div(depth, tile_steps(kTileRows))));
+  }
+
+  struct Turn {
+    const char* at;
+    i64 step;
+  };
+
+  Turn take(i64 turns) {
+    if (current_ == count_) return {reinterpret_cast<const char*>(this), 0};
+    Range& range = ranges_[current_];
+    const Turn turn{range.at, range.own_step ? range.own_step : step_};
+    range.at += turn.step * turns;
+    current_ += range.at >= range.end;
+    return turn;
+  }
+
+ private:
+  static constexpr int kMostRanges = 12;
+  struct Range {
+    const char *at, *end;
+    i64 own_step;
+  } ranges_[kMostRanges];
+  i64 count_ = 0, current_ = 0, bytes_ = 0, step_ = 0;
+};
+
+// Hides where a pointer came from. g++ would otherwise give each row its own offset, and run out of registers.
+NPU_INLINE void obscure(const char*& pointer) { asm("" : "+r"(pointer)); }
+
 // Sums start from zero and meet c at the end, so a long k that is cut into products is summed in blocks.
 template <class Words, int Rows, int Strips>
-void multiply_tile(const Product& p, const char* ahead, i64 ahead_step) {
+void multiply_tile(const Product& p, Lookahead::Turn ahead) {
   constexpr int kVectors = Strips * kStripVectors;
   Floats sums[Rows][kVectors];
   NPU_UNROLL for (int r = 0; r < Rows; ++r) {
     NPU_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
   }
-  const Left a = p.a;
+  const i64 row_bytes = p.a.row_bytes, k_bytes = p.a.k_bytes;
   const Right b = p.b;
-  const char* a_at = shifted(a.data, 0);
-  const char* b_at = shifted(b.data, 0);
-  i64 left = p.depth;
-  do {
-    __builtin_prefetch(ahead, 0, 2);
-    ahead += ahead_step;
+  const char* a_at[] = {shifted(p.a.data, 0), shifted(p.a.data, 2 * row_bytes), shifted(p.a.data, 4 * row_bytes)};
+  const char* b_at[] = {shifted(b.data, 0), shifted(b.data, 2 * b.strip_bytes)};
+  const auto step = [&](const auto& word_of_row) __attribute__((always_inline)) {
     Floats columns[kVectors];
     NPU_UNROLL for (int v = 0; v < kVectors; ++v) {
-      columns[v] = load(reinterpret_cast<const f32*>(b_at + v / kStripVectors * b.strip_bytes) + v % kStripVectors * W);
+      const int strip = v / kStripVectors;
+      const char* at = b_at[strip / 2] + strip % 2 * b.strip_bytes;
+      columns[v] = load(reinterpret_cast<const f32*>(at) + v % kStripVectors * W);
     }
     NPU_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Floats row = splat(simd::read<f32>(a_at + r * a.row_bytes));
+      const Floats row = splat(simd::read<f32>(word_of_row(r)));
       NPU_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Words::accumulate(row, columns[v], sums[r][v]);
     }
-    a_at += a.k_bytes;
-    b_at += b.k_bytes;
-  } while (--left);
+    NPU_UNROLL for (int strip = 0; strip < Strips; strip += 2) obscure(b_at[strip / 2] += b.k_bytes);
+  };
+  const auto prefetch = [&] {
+    __builtin_prefetch(ahead.at, 0, 2);
+    ahead.at += ahead.step;
+  };
+  constexpr int kSteps = tile_steps(Rows);
+  i64 left = p.depth;
+  if constexpr (kSteps > 1) {
+    if (k_bytes == 4) {
+      for (; left >= kSteps; left -= kSteps) {
+        prefetch();
+        NPU_UNROLL for (int k = 0; k < kSteps; ++k) step([&](int r) { return a_at[r / 2] + r % 2 * row_bytes + 4 * k; });
+        NPU_UNROLL for (int r = 0; r < Rows; r += 2) obscure(a_at[r / 2] += 4 * kSteps);
+      }
+    } else {
+      for (; left >= kSteps; left -= kSteps) {
+        prefetch();
+        NPU_UNROLL for (int k = 0; k < kSteps; ++k) step([&](int r) { return a_at[0] + 4 * r; }), obscure(a_at[0] += k_bytes);
+      }
+      a_at[1] = a_at[0] + 8, a_at[2] = a_at[0] + 16;
+    }
+  }
+  for (; left > 0; --left) {
+    prefetch();
+    step([&](int r) { return a_at[r / 2] + r % 2 * row_bytes; });
+    NPU_UNROLL for (int r = 0; r < Rows; r += 2) obscure(a_at[r / 2] += k_bytes);
+  }
   f32* c = p.c;
   const i64 ldc = p.ldc;
   if (p.add) {
@@ -132,40 +207,38 @@ void multiply_tile(const Product& p, const char* ahead, i64 ahead_step) {
   }
 }
 
-typedef void (*TileKernel)(const Product&, const char*, i64);
+struct Tile {
+  void (*multiply)(const Product&, Lookahead::Turn);
+  int strips, steps;
+};
 
+// The widest tile of this height that has at most `Strips` strips.
 template <class Words, int Rows, int Strips>
-constexpr TileKernel kTile = multiply_tile<Words, least(Rows, kTileRows), least(Strips, tile_strips(least(Rows, kTileRows)))>;
+constexpr Tile widest_tile() {
+  constexpr int strips = Words::kEveryWidth || Strips == kPanelStrips ? least(Strips, tile_strips(Rows)) : 1;
+  return {multiply_tile<Words, Rows, strips>, strips, tile_steps(Rows)};
+}
 
-template <class Words, int Rows>
-constexpr TileKernel kTilesOfRows[] = {kTile<Words, Rows, 1>, kTile<Words, Rows, 2>, kTile<Words, Rows, 3>,
-                                       kTile<Words, Rows, 4>};
+template <class Words, int... I>
+NPU_INLINE const Tile& tile_for(i64 rows, i64 strips, simd::Indices<I...>) {
+  static constexpr Tile tiles[] = {widest_tile<Words, I / kPanelStrips + 1, I % kPanelStrips + 1>()...};
+  return tiles[(rows - 1) * kPanelStrips + strips - 1];
+}
 
-// c[rows, strips * 16] = a b, for a depth of at least 1 and at most one panel of strips.
+// c[rows, strips * 16] = a b, for at most one panel of strips.
 template <class Words = SingleWords>
-NPU_OUTLINE void multiply(const Product& whole, i64 rows, i64 strips, const Lookahead& next = {}) {
-  static constexpr const TileKernel* kernels[] = {kTilesOfRows<Words, 1>, kTilesOfRows<Words, 2>, kTilesOfRows<Words, 3>,
-                                                  kTilesOfRows<Words, 4>, kTilesOfRows<Words, 5>, kTilesOfRows<Words, 6>};
-  static constexpr int widths[] = {tile_strips(1), tile_strips(2), tile_strips(3),
-                                   tile_strips(4), tile_strips(5), tile_strips(6)};
-  i64 calls_per_run = 1, step = next.bytes_per_k;
-  if (next.runs && step <= kPanel * 4) {
-    const i64 calls = ceil_div(rows, kTileRows) * ceil_div(strips, tile_strips(kTileRows));
-    calls_per_run = most(1, calls / next.runs);
-    step = least(64, ceil_div(step, calls_per_run));
-  }
+NPU_OUTLINE void multiply(const Product& whole, i64 rows, i64 strips, Lookahead* next = nullptr) {
   Product p = whole;
-  for (i64 row = 0, run = 0, call = 0; row < rows;) {
+  for (i64 row = 0; row < rows;) {
     // The last two tiles share their rows, since a very short one can't hide the latency of its sums.
     const i64 left = rows - row, height = left <= kTileRows ? left : least(kTileRows, (left + 1) / 2);
     p.a.data = shifted(whole.a.data, row * whole.a.row_bytes);
-    for (i64 strip = 0; strip < strips; strip += widths[height - 1]) {
+    for (i64 strip = 0; strip < strips;) {
       p.b.data = shifted(whole.b.data, strip * whole.b.strip_bytes);
       p.c = whole.c + row * whole.ldc + strip * kStrip;
-      const TileKernel kernel = kernels[height - 1][strips - strip - 1];
-      if (run < next.runs) kernel(p, shifted(next.data, run * next.run_stride + call * step * p.depth), step);
-      else kernel(p, shifted(p.c, 0), 0);
-      if (++call == calls_per_run) call = 0, ++run;
+      const Tile& tile = tile_for<Words>(height, strips - strip, simd::UpTo<kTileRows * kPanelStrips>());
+      tile.multiply(p, next ? next->take(tile.steps == 1 ? p.depth : p.depth / tile_steps(kTileRows)) : Lookahead::Turn{shifted(p.c, 0), 0});
+      strip += tile.strips;
     }
     row += height;
   }
@@ -215,14 +288,14 @@ NPU_INLINE void dot_tile(const f32* a, i64 lda, const T* b, i64 ldb, i64 columns
 template <class T>
 NPU_OUTLINE void multiply_rows(const f32* a, i64 lda, i64 rows, const T* b, i64 ldb, i64 columns, i64 depth, f32* c,
                                i64 ldc, bool add) {
-  constexpr int kMostRows = kSums >= 16 ? 4 : kSums / 4;
+  constexpr int kMostRows = sizeof(T) == 4 ? least(4, kSums / 4) : 2;
   for (i64 n = 0; n < columns; n += 4) {
     const auto tile = [&](auto kernel, i64 r) __attribute__((always_inline)) {
       kernel(a + r * lda, lda, b + n * ldb, ldb, columns - n, depth, c + r * ldc + n, ldc, add);
     };
     i64 r = 0;
     for (; r + kMostRows <= rows; r += kMostRows) tile(dot_tile<T, kMostRows>, r);
-    if (r + 2 <= rows) tile(dot_tile<T, 2>, r), r += 2;
+    if (kMostRows > 2 && r + 2 <= rows) tile(dot_tile<T, 2>, r), r += 2;
     if (r < rows) tile(dot_tile<T, 1>, r);
   }
 }
@@ -282,6 +355,16 @@ struct Sink {
   Epilogue epilogue;
   const void* closure;
   i64 m, n;
+  const Touched* touched;
+
+  // Adds what the delivery of these whole rows will touch.
+  void announce(Lookahead& next, i64 batch, i64 m0, i64 m1) const {
+    const auto add = [&](const void* data, i64 size) { next.add(shifted(data, (batch * m + m0) * n * size), (m1 - m0) * n * size); };
+    if (!epilogue) return add(closure, 4);
+    for (int i = 0; i < 2; ++i) {
+      if (touched[i].data) add(touched[i].data, touched[i].element_bytes);
+    }
+  }
 
   void operator()(i64 batch, i64 m0, i64 m1, i64 n0, i64 n1, const f32* tile, i64 ld) const {
     if (epilogue) return epilogue(closure, batch, m0, m1, n0, n1, tile, ld);
@@ -332,7 +415,9 @@ inline Right packed_panel(const void* data, i64 words, i64 k0, i64 n0) {
   return {shifted(data, (n0 * words + k0 * kStrip) * 4), kStrip * 4, words * kStrip * 4};
 }
 
-inline Lookahead lookahead_of(const Right& packed) { return {packed.data, kPanelStrips, packed.strip_bytes, packed.k_bytes}; }
+inline void add_panel(Lookahead& next, const Right& packed, i64 words) {
+  for (i64 strip = 0; strip < kPanelStrips; ++strip) next.add(shifted(packed.data, strip * packed.strip_bytes), words * packed.k_bytes);
+}
 
 // The k and column of the product that follows (k0, n) in a block, or that opens the next block.
 struct Position {
@@ -346,7 +431,12 @@ inline Position following(const Blocks::Block& block, i64 k1, i64 k0, i64 n, i64
 }
 
 // Products are at most this deep: the rows of a tile then stay in the L1 cache, and a panel in L2.
-constexpr i64 kDepth = 384;
+constexpr i64 kDepth = 768;
+
+// A B of at most this many elements stays in the L2 cache. Blocks then take a few whole rows, and what needs
+// prefetching is the rows before and after the product.
+constexpr i64 kResident = 131072;
+constexpr i64 resident_rows(i64 n) { return n <= 128 ? 48 : 24; }
 
 }  // namespace
 }  // namespace npu
