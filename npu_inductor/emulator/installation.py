@@ -1,0 +1,117 @@
+"""Turns PyTorch's PrivateUse1 backend into the device "npu". That lasts as long as the process."""
+
+import importlib.util
+import logging
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
+
+from npu_inductor.emulator import (
+    attention,
+    autocast,
+    devices,
+    eager,
+    machine,
+    npu,
+    recurrent,
+    shim,
+    stand_in,
+    vendor_ops,
+)
+from npu_inductor.errors import DeviceError
+
+_log = logging.getLogger("npu_inductor.emulator")
+_lock = threading.Lock()
+_libraries: list[torch.library.Library] = []  # A registration lasts as long as its library object.
+
+
+def install(soc: str, cann_version: str, conditional_nodes: bool | None) -> None:
+    wanted = machine.describe(soc, cann_version, conditional_nodes)
+    with _lock:
+        if _libraries:
+            if wanted != machine.current():
+                torch.compiler.reset()  # What was compiled for one machine may not run on another.
+                machine.become(wanted)
+            return
+        _refuse_rivals()
+        shim.library()  # A failed build leaves torch as it was.
+        machine.become(wanted)
+        _create_device()
+    _log.warning(
+        'npu_inductor: the device "npu" is an emulator on the CPU (%s, CANN %s). Its timings say nothing of a card.',
+        wanted.soc,
+        wanted.cann_version,
+    )
+
+
+def _refuse_rivals() -> None:
+    if sys.modules.get("torch_npu") is not None or importlib.util.find_spec("torch_npu") is not None:
+        raise DeviceError(
+            "The emulator will not stand over a real torch_npu, and one is installed here. "
+            "Use the card, or an environment without torch_npu."
+        )
+    if (name := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise DeviceError(f"The emulator needs PyTorch's one custom device, which is already taken by {name!r}.")
+
+
+def _create_device() -> None:
+    torch.utils.rename_privateuse1_backend("npu")
+    shim.library().npu_start(machine.DEVICE_COUNT, devices.on_host_wait)
+    torch._register_device_module("npu", npu)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+    aten, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    vendor = torch.library.Library("npu", "FRAGMENT")
+    _libraries.extend((aten, fallbacks, vendor))
+    eager.register(aten, fallbacks)
+    vendor_ops.register(aten)
+    recurrent.register(aten)
+    attention.register(aten, vendor)
+    autocast.register(aten, fallbacks)
+
+    for name in ("npu", *(f"npu:{index}" for index in range(machine.DEVICE_COUNT))):
+        register_interface_for_device(name, _Interface)
+    stand_in.install()
+    _reach_autograd()
+    if importlib.util.find_spec("triton") is not None:  # Eager code needs none.
+        importlib.import_module("npu_inductor.emulator.triton_backend").install()
+
+
+def _reach_autograd() -> None:
+    """Autograd makes its device threads at the first backward. If that has passed, it has none for this device."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            nothing = torch.empty(0, device="npu", requires_grad=True)
+            torch.autograd.grad(nothing.view(0), nothing, nothing.detach())
+    except RuntimeError as error:
+        if "device_ready_queues_" not in str(error):
+            raise
+        torch.autograd.set_multithreading_enabled(False)
+
+
+class _Interface(DeviceInterface):
+    """How Dynamo reaches the device."""
+
+    device: Any = devices.device
+    Event: Any = devices.Event
+    Stream: Any = devices.Stream
+
+    class Worker:
+        set_device = staticmethod(devices.set_device)
+        current_device = staticmethod(devices.current_device)
+        get_device_properties = staticmethod(npu.get_device_properties)
+
+    current_device = staticmethod(devices.current_device)
+    set_device = staticmethod(devices.set_device)
+    device_count = staticmethod(devices.device_count)
+    is_available = staticmethod(npu.is_available)
+    stream = staticmethod(devices.stream)
+    current_stream = staticmethod(devices.current_stream)
+    set_stream = staticmethod(devices.set_stream)
+    get_raw_stream = staticmethod(devices.raw_stream)
+    synchronize = staticmethod(devices.synchronize)
+    memory_allocated = staticmethod(npu.memory_allocated)
+    is_bf16_supported = staticmethod(npu.is_bf16_supported)

@@ -1,0 +1,62 @@
+"""Which card and which CANN the emulator stands in for."""
+
+from dataclasses import dataclass
+
+from npu_inductor.errors import DeviceError, OptionError
+from npu_inductor.targets import ascend
+
+DEVICE_COUNT = 2
+
+_CONDITIONAL_NODES_FROM = "9.1.0"
+_FAMILY_950 = "Ascend950"
+
+
+@dataclass(frozen=True)
+class Machine:
+    soc: str
+    cann_version: str
+    conditional_nodes: bool
+
+    def has_cann(self, version: str) -> bool:
+        return _order(self.cann_version) >= _order(version)
+
+    @property
+    def family(self) -> str:
+        return self.soc if self.soc in ascend.SOCS else _FAMILY_950
+
+    @property
+    def cores(self) -> ascend.Soc:
+        return ascend.SOCS[self.family]
+
+    @property
+    def has_scatter_reduce(self) -> bool:
+        return self.has_cann(ascend.SCATTER_REDUCE_CANN) and self.family != _FAMILY_950
+
+
+_current: Machine | None = None
+
+
+def _order(version: str) -> tuple[int, ...]:
+    if not isinstance(version, str) or (key := ascend.version_key(version)) is None:
+        raise OptionError(f"{version!r} is not a CANN version. Write one like '9.2.0' or '8.1.RC1'.")
+    return key
+
+
+def describe(soc: str, cann_version: str, conditional_nodes: bool | None) -> Machine:
+    if not isinstance(soc, str) or (full_name := ascend.find_soc(soc)) is None:
+        raise OptionError(f"Unknown soc {soc!r}. Known: {', '.join(sorted(ascend.SOCS))}.")
+    if not isinstance(conditional_nodes, bool | None):
+        raise OptionError(f"conditional_nodes must be True, False or None, not {conditional_nodes!r}.")
+    is_recent = _order(cann_version) >= _order(_CONDITIONAL_NODES_FROM)
+    return Machine(full_name, cann_version, is_recent if conditional_nodes is None else conditional_nodes)
+
+
+def current() -> Machine:
+    if _current is None:
+        raise DeviceError("The emulator is not installed. Call npu_inductor.emulator.install() first.")
+    return _current
+
+
+def become(machine: Machine) -> None:
+    global _current
+    _current = machine

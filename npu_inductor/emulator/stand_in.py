@@ -1,0 +1,108 @@
+"""What `import torch_npu` gives. Its modules exist only in `sys.modules`, so they can never shadow the real ones."""
+
+import functools
+import importlib
+import importlib.machinery
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._dynamo.backends import registry
+
+from npu_inductor.emulator import attention, control_flow, devices, formats, graphs, layouts, npu, testing
+
+_global_npu_backend: dict[str, Callable[..., Any]] = {}
+
+
+def add_module(name: str, **members: Any) -> ModuleType:
+    """Makes a module importable, as a child of one that is already imported."""
+    module = ModuleType(name, "A stand-in from npu_inductor.emulator. No Ascend hardware or software is behind it.")
+    module.__spec__ = importlib.machinery.ModuleSpec(name, loader=None, origin="emulator", is_package=True)
+    module.__path__ = []
+    vars(module).update(members)
+    publish(name, module)
+    return module
+
+
+def publish(name: str, module: ModuleType) -> None:
+    sys.modules[name] = module
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+
+
+def _members(module: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+def install() -> None:
+    add_module(
+        "torch_npu",
+        __version__=f"{torch.__version__.partition('+')[0]}+emulator",
+        Format=layouts.Format,
+        npu_fusion_attention=attention.npu_fusion_attention,
+        **_members(formats, "get_npu_format npu_format_cast npu_format_cast_"),
+        **_members(torch.ops.npu, "npu_fusion_attention_v3 npu_fusion_attention_grad_v3"),
+    )
+    add_module(
+        "torch_npu._C",
+        _npu_getCurrentRawStream=devices.raw_stream,
+        _npu_getCurrentRawStreamNoWait=devices.raw_stream,
+        _NPUDeviceProperties=npu.DeviceProperties,
+    )
+    versions = _members(npu, "get_cann_version _is_gte_cann_version")
+    add_module("torch_npu.utils", **versions)
+    add_module("torch_npu.dynamo", _global_npu_backend=_global_npu_backend)
+
+    publish("torch_npu.npu", npu)
+    add_module("torch_npu.npu.utils", **versions, **_members(devices, "current_device current_stream synchronize"))
+    add_module("torch_npu.npu.streams", **_members(devices, "Event Stream"))
+    add_module(
+        "torch_npu.npu.graphs", **_members(graphs, "NPUGraph graph graph_pool_handle is_current_stream_capturing")
+    )
+    seeding = "manual_seed manual_seed_all get_rng_state get_rng_state_all set_rng_state set_rng_state_all"
+    add_module("torch_npu.npu.random", **_members(npu, seeding))
+    publish("torch_npu.npu._npugraph_conditional_nodes", control_flow)
+    add_module(
+        "torch_npu.npu.amp",
+        autocast=functools.partial(_autocast, "npu"),
+        GradScaler=functools.partial(torch.amp.GradScaler, "npu"),
+    )
+
+    add_module("torch_npu.testing")
+    add_module("torch_npu.testing.testcase", **_members(testing, "TestCase run_tests"))
+    add_module("torch_npu.testing.common_utils", **_members(testing, "SupportedDevices create_common_tensor"))
+    _take_backend_name()
+
+
+def _autocast(device: str, enabled: bool = True, dtype: torch.dtype = torch.float16, **kwargs: Any) -> torch.autocast:
+    return torch.autocast(device, dtype, enabled, **kwargs)
+
+
+def _take_backend_name() -> None:
+    # Dynamo may have loaded our entry point under this name already. If `register()` put it there, it stays.
+    if "npu" in registry._COMPILER_FNS and registry._BACKENDS.get("npu") is None:
+        return
+    registry._lazy_import()
+    registry._COMPILER_FNS.pop("npu", None)
+    registry.register_backend(_vendor_backend, "npu")
+
+
+def _vendor_backend(graph_module: torch.fx.GraphModule, example_inputs: list[Any], **kwargs: Any) -> Any:
+    """Stands where torch_npu puts torchair, and like it gives way to an entry in `_global_npu_backend`."""
+    if "npu" in _global_npu_backend:
+        return _global_npu_backend["npu"](graph_module, example_inputs, **kwargs)
+    _warn_once()
+    return importlib.import_module("npu_inductor.backend").backend(graph_module, example_inputs, **kwargs)
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        'backend="npu" reaches npu_inductor on the emulator, but on a card it would not: there torch_npu owns that '
+        'name. Call npu_inductor.register() first, or use backend="npu_inductor".',
+        stacklevel=2,
+    )

@@ -1,0 +1,91 @@
+"""Stands in for triton-ascend: a Triton backend and driver whose "compiled" kernels run in the interpreter.
+
+Triton's own code binds the arguments, so `kernel[grid](...)`, `triton.compile` and autotuning work as on a card.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends import Backend, backends
+from triton.backends.compiler import BaseBackend, GPUTarget
+
+from npu_inductor.emulator import devices, machine, stand_in
+from npu_inductor.emulator.triton_kernel import Kernel, libdevice_function
+
+_NAME = "npu"
+# Launch options that tune the real compiler, and change no result.
+_OPTIONS = ("debug", "enable_fp_fusion", "instrumentation_mode", "multibuffer", "num_ctas", "num_stages", "num_warps")
+
+
+class _Compiler:
+    """The part of a backend that Triton uses before it compiles."""
+
+    supports_native_tensor_specialization = True
+    parse_attr = staticmethod(BaseBackend.parse_attr)
+
+    def __init__(self, target: GPUTarget) -> None:
+        self.target = target
+
+    @staticmethod
+    def supports_target(target: GPUTarget) -> bool:
+        return target.backend == _NAME
+
+    def hash(self) -> str:
+        return f"emulated-{self.target.arch}"
+
+    def parse_options(self, options: dict[str, Any]) -> SimpleNamespace:
+        return SimpleNamespace(**{name: options.get(name) for name in _OPTIONS})
+
+
+def _device_properties(device: int) -> dict[str, int]:
+    cores = machine.current().cores
+    return {"num_aicore": cores.cube_cores, "num_vectorcore": cores.vector_cores}
+
+
+def _time_once(launch: Callable[[], None], *, quantiles: Sequence[float], **unused: Any) -> list[float]:
+    start = time.perf_counter()
+    launch()
+    return [(time.perf_counter() - start) * 1000] * len(quantiles)
+
+
+class _Driver:
+    utils = SimpleNamespace(get_device_properties=_device_properties)
+    get_current_device = staticmethod(devices.current_device)
+    set_current_device = staticmethod(devices.set_device)
+    get_current_stream = staticmethod(devices.raw_stream)
+
+    @staticmethod
+    def is_active() -> bool:
+        return True
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget(_NAME, machine.current().soc, 0)
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("npu", devices.current_device())
+
+    def get_benchmarker(self) -> Callable[..., list[float]]:
+        return _time_once
+
+
+def _compile(upstream: Callable[..., Any], src: Any, target: Any = None, options: Any = None, **rest: Any) -> Any:
+    if (target or triton.runtime.driver.active.get_current_target()).backend == _NAME:
+        return Kernel(src.fn, src.signature, src.constants)
+    return upstream(src, target, options, **rest)
+
+
+def install() -> None:
+    backends["ascend"] = Backend(_Compiler, _Driver)
+    triton.runtime.driver.set_active(_Driver())
+    # A backend's own stages start from Triton IR, and the interpreter needs the Python function.
+    triton.compile = triton.compiler.compile = functools.partial(_compile, triton.compiler.compile)
+    for package in ("triton.language.extra.ascend", "triton.language.extra.cann"):
+        if package not in sys.modules:
+            stand_in.add_module(package)
+            stand_in.add_module(f"{package}.libdevice", __getattr__=libdevice_function)

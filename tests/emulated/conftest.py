@@ -1,0 +1,45 @@
+"""The tests in this folder run with the emulator installed.
+
+A device can't be uninstalled, so they are collected only when the command line names this folder or a file in it.
+The whole suite reaches them through a child process, which `tests/emulator/test_emulated_suite.py` starts.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from npu_inductor import emulator
+
+FOLDER = Path(__file__).resolve().parent
+
+
+def is_asked_for(config):
+    paths = (config.invocation_params.dir / argument.partition("::")[0] for argument in config.args)
+    return any(path.resolve().is_relative_to(FOLDER) for path in paths)
+
+
+def pytest_ignore_collect(config):
+    return None if is_asked_for(config) else True
+
+
+def pytest_configure(config):
+    if is_asked_for(config):
+        emulator.install()
+
+
+@pytest.fixture(autouse=True)
+def default_machine():
+    """Every test starts seeded, on the default machine, with nothing compiled."""
+    emulator.install()
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    yield
+    assert not torch.npu.is_current_stream_capturing(), "the test left a capture open"
+
+
+@pytest.fixture(params=["8.5.0", "9.1.0", "9.2.0"])
+def cann(request, default_machine):
+    """Runs the test under each CANN version, which it is given."""
+    emulator.install(cann_version=request.param)
+    return request.param
