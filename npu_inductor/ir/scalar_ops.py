@@ -29,7 +29,7 @@ class ScalarOp(NamedTuple):
     types: tuple[torch.dtype, ...]
     reference: Callable[..., Any]  # its meaning, for the interpreter
     cost: int  # roughly, in vector instructions
-    triton: str  # a format string over the arguments
+    triton: str  # a format string over the arguments; empty if `legalize` always rewrites the op
     gives: torch.dtype | None = None  # by default, the type of the last argument
 
 
@@ -66,12 +66,12 @@ OPS: dict[str, ScalarOp] = {
     "minimum": ScalarOp(2, NUMBERS, torch.minimum, 2, "tl.minimum({}, {}, tl.PropagateNan.ALL)"),
     "maximum": ScalarOp(2, NUMBERS, torch.maximum, 2, "tl.maximum({}, {}, tl.PropagateNan.ALL)"),
     # An integer divisor is never zero: lowerings check it first.
-    "floordiv": ScalarOp(2, INTS, _divide("floor"), 30, "floor_divide({}, {})"),
-    "truncdiv": ScalarOp(2, INTS, _divide("trunc"), 30, "trunc_divide({}, {})"),
-    "mod": ScalarOp(2, INTS, lambda a, b: a - _divide("floor")(a, b) * b, 30, "floor_mod({}, {})"),
-    "fmod": ScalarOp(2, NUMBERS, torch.fmod, 60, "trunc_mod({}, {})"),
+    "floordiv": ScalarOp(2, INTS, _divide("floor"), 30, ""),
+    "truncdiv": ScalarOp(2, INTS, _divide("trunc"), 30, "{} // {}"),
+    "mod": ScalarOp(2, INTS, lambda a, b: a - _divide("floor")(a, b) * b, 30, ""),
+    "fmod": ScalarOp(2, NUMBERS, torch.fmod, 60, "libdevice.fmod({}, {})"),
     "pow": ScalarOp(2, NUMBERS, torch.pow, 60, "libdevice.pow({}, {})"),
-    "mulhi": ScalarOp(2, (I32,), _mulhi, 4, "tl.umulhi({}, {})"),
+    "mulhi": ScalarOp(2, (I32,), _mulhi, 4, ""),
     "and": ScalarOp(2, BITS, torch.bitwise_and, 1, "{} & {}"),
     "or": ScalarOp(2, BITS, torch.bitwise_or, 1, "{} | {}"),
     "xor": ScalarOp(2, BITS, torch.bitwise_xor, 1, "{} ^ {}"),

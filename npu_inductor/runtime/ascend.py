@@ -1,7 +1,6 @@
 """Every call into torch_npu and triton-ascend, written against torch_npu 2.13 and triton-ascend 3.2.
 
-The emulator stands in for torch_npu. It is told apart by `torch.npu.enqueue_kernel(run)`, which takes a function that
-does a kernel's work on host memory, and runs or records it on the current stream.
+The emulator stands in for both packages, so these calls run there too.
 """
 
 import contextlib
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from npu_inductor.errors import DeviceError, ToolchainError
-from npu_inductor.runtime import triton_interpreter, triton_module
+from npu_inductor.runtime import triton_module
 
 ND = 2
 PLAIN_FORMATS = frozenset([0, 1, ND, 30])
@@ -39,7 +38,7 @@ def is_available() -> bool:
 
 
 def is_emulated() -> bool:
-    return hasattr(_npu(), "enqueue_kernel")
+    return getattr(_torch_npu(), "__version__", "").endswith("+emulator")
 
 
 def _index(device: torch.device) -> int:
@@ -108,15 +107,6 @@ def build(
 ) -> triton_module.Runner:
     """A function that launches the kernel on the device's current stream. May raise `BufferOverflow`."""
     npu, index = _npu(), _index(device)
-    if is_emulated():
-        interpret = triton_interpreter.build(source, name, signature, constants)
-
-        def enqueue(programs: int, args: Sequence[Any]) -> None:
-            with npu.device(index):
-                npu.enqueue_kernel(lambda: interpret(programs, args))
-
-        return enqueue
-
     if not {"ascend", "npu"} & set(triton_module.import_triton().backends.backends):
         raise ToolchainError(
             "The installed triton has no Ascend backend. triton and triton-ascend overwrite each other: "

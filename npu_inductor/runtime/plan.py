@@ -84,10 +84,14 @@ class Native:
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch of a Triton kernel."""
+    """One launch of a Triton kernel, or of the first of its `alternatives` that can serve where it cannot.
+
+    With alternatives, `args` holds for each kernel in turn whether it suits the sizes, and then its arguments.
+    """
 
     kernel: str
     args: tuple[Variable | Strided | Computed, ...]
+    alternatives: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,7 @@ Step = Tensor | Free | Native | Launch | Call | Assign | Assert | If | While
 
 @dataclass(frozen=True)
 class Kernel:
-    """A generated kernel. `signature` and `constants` are for Triton only."""
+    """A generated kernel. `signature`, `constants` and all after `ir` are for Triton only."""
 
     name: str
     source: str
@@ -157,6 +161,14 @@ class Kernel:
     signature: dict[str, str] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     ir: str = ""
+    # Each axis that programs share out: its size, as a number or an argument's name, and its tile, likewise.
+    grid: tuple[tuple[int | str, int | str], ...] = ()
+    max_programs: int = 1
+    tile: tuple[int, ...] = ()
+    buffer_bytes: int = 0  # on chip, as estimated
+    candidates: tuple[dict[str, int], ...] = ()  # other constants, worth timing on a device
+    repeatable: bool = True  # bit for bit
+    bytes_moved: int = 0  # through global memory, at the sizes that it was compiled for
 
 
 @dataclass(frozen=True)
@@ -205,6 +217,9 @@ class Plan:
     library_calls: tuple[LibraryCall, ...] = ()
     fallbacks: tuple[Fallback, ...] = ()
     branches: tuple[Branch, ...] = ()
+    alternatives: tuple[Kernel, ...] = ()  # Triton: the kernels that launches name as such
+    soc: str | None = None
+    cann: str | None = None
 
 
 def all_steps(steps: tuple[Step, ...]) -> Iterator[Step]:

@@ -108,7 +108,8 @@ def _mended_builder(upstream: Any, tl: Any, ascend: bool) -> Any:
             combine = {"FADD": np.add, "MAX": np.maximum, "MIN": np.minimum}[operation.name]
             before, operands = np.zeros_like(value.data), numbers(value)
             for lane in map(tuple, np.argwhere(mask.data)):
-                cell = np.frombuffer(ctypes.c_uint16.from_address(int(pointers.data[lane])), before.dtype)
+                word = (ctypes.c_uint16 * 1).from_address(int(pointers.data[lane]))
+                cell = np.ctypeslib.as_array(word).view(before.dtype)
                 before[lane] = cell[0]
                 cell[:] = stored(combine(numbers(handle(cell, dtype)), operands[lane]), dtype).data
             return handle(before, dtype)

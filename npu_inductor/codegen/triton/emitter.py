@@ -1,0 +1,178 @@
+"""Turns each kernel into Triton launches, for Ascend or a GPU.
+
+A launch may have alternatives, for what is known only at a call: a row that outgrows its tile, addresses past 32 bits,
+a demand for deterministic algorithms, or a device compiler that finds a tile too large.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from npu_inductor.codegen.emitter import Emitter
+from npu_inductor.codegen.triton.body import Body
+from npu_inductor.codegen.triton.scope import Scope
+from npu_inductor.errors import LimitError
+from npu_inductor.ir import nodes, sweeps
+from npu_inductor.ir import sizes as sz
+from npu_inductor.ir.buffers import Buffer
+from npu_inductor.ir.kernel import Kernel, Store
+from npu_inductor.ir.printer import dtype_name
+from npu_inductor.ir.scalar_ops import F32, F64, I32, I64
+from npu_inductor.ir.values import Load
+from npu_inductor.passes import tiling
+from npu_inductor.passes.legalize import legalize
+from npu_inductor.passes.narrow import narrow
+from npu_inductor.passes.split import split_reductions
+from npu_inductor.runtime import plan
+from npu_inductor.runtime.launcher import FAULT, smaller_tiles
+from npu_inductor.targets.ascend import AscendTarget
+from npu_inductor.targets.base import Target
+from npu_inductor.targets.triton import TritonTarget
+
+
+class Variant(NamedTuple):
+    kernel: Kernel
+    tiling: tiling.Tiling
+    holds: sz.Scalar  # whether it suits the sizes of a call
+    wide: bool
+    atomic: bool
+
+
+class TritonEmitter(Emitter):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        assert isinstance(target, TritonTarget)
+        self.target = target
+        self._scratch_names = (f"partial{number}" for number in itertools.count())
+        self._launched: set[str] = set()
+
+    def takes(self, step: nodes.Step) -> bool:
+        return isinstance(step, Kernel)
+
+    def emit(self, steps: nodes.Region, private: frozenset[Buffer]) -> list[plan.Step]:
+        emitted: list[plan.Step] = []
+        for step in steps:
+            assert isinstance(step, Kernel)
+            if 0 in step.sizes[: step.outer] or not step.stores:
+                continue
+            # Passes after the lowering make kernels too, such as the copies at the end of a branch.
+            kernel = legalize(step, self.target).simplified()
+            pieces, scratch = split_reductions(kernel, self.target, lambda: next(self._scratch_names))
+            emitted += map(_allocation, scratch)
+            emitted += map(self._launch, pieces)
+            if scratch:
+                emitted.append(plan.Free(tuple(buffer.name for buffer in scratch)))
+        return emitted
+
+    def finish(self) -> dict[str, Any]:
+        fields = super().finish()
+        fields["kernels"] = tuple(kernel for kernel in self.kernels if kernel.name in self._launched)
+        fields["alternatives"] = tuple(kernel for kernel in self.kernels if kernel.name not in self._launched)
+        if isinstance(self.target, AscendTarget):
+            fields |= {"soc": self.target.soc, "cann": self.target.cann}
+        return fields
+
+    def _launch(self, kernel: Kernel) -> plan.Launch:
+        variants: list[Variant] = []
+        if kernel.inner_axes and all(self._has_atomic(store) for store in kernel.stores):
+            variants += self._variants(replace(kernel, outer=kernel.rank).simplified(), atomic=True)
+        if not variants or not _is_repeatable(variants[0]):
+            variants += self._variants(kernel, atomic=False)
+        written = [self._write(variant) for variant in variants]
+        name, args = written[0]
+        self._launched.add(name)
+        if len(variants) > 1:
+            flags = [plan.Computed(sz.to_plain(variant.holds)) for variant in variants]
+            args = [arg for flag, (_, own) in zip(flags, written) for arg in (flag, *own)]
+        return plan.Launch(name, tuple(args), tuple(other for other, _ in written[1:]))
+
+    def _has_atomic(self, store: Store) -> bool:
+        """A device's float minimum and maximum lose NaN, and Ascend's int64 atomics take a lock."""
+        integers = (I32,) if self.target.name == "ascend" else (I32, I64)
+        if store.combiner == "add":
+            return store.access.dtype in (*integers, F32, F64, torch.float16, torch.bfloat16)
+        return store.combiner in ("minimum", "maximum") and store.access.dtype in integers
+
+    def _variants(self, kernel: Kernel, atomic: bool) -> Iterator[Variant]:
+        """The fastest first. The last suits all sizes."""
+        narrowed = narrow(kernel)
+        best, fits = narrowed or (kernel, True)
+        wide = narrowed is None
+        first = self._tile(best)
+        holds = fits
+        for axis in sorted(first.whole):
+            if not sz.known_le(best.sizes[axis], first.extents[axis]):
+                spans = sz.apply("le", best.sizes[axis], first.extents[axis])
+                holds = spans if holds is True else sz.apply("and", holds, spans)
+        yield Variant(best, first, holds, wide, atomic)
+
+        # A dim that spans its axis cannot shrink if the device's compiler finds the tile too large.
+        adjustable = math.prod(extent for axis, extent in first.extents.items() if axis not in first.whole)
+        tight = (
+            first.whole and self.target.moves_boxes and first.buffer_bytes * 2 > self.target.buffer_bytes * adjustable
+        )
+        if tight or holds is not fits:
+            yield Variant(best, self._tile(best, any_size=True, adjustable=bool(tight)), fits, wide, atomic)
+        if fits is not True:
+            yield Variant(kernel, self._tile(kernel, any_size=True), True, True, atomic)
+
+    def _tile(self, kernel: Kernel, **options: bool) -> tiling.Tiling:
+        chosen = tiling.choose(kernel, self.target, **options)
+        if chosen.buffer_bytes > self.target.buffer_bytes:
+            raise LimitError(f"A kernel of {len(kernel.values)} values does not fit the device's on-chip memory.")
+        return chosen
+
+    def _write(self, variant: Variant) -> tuple[str, list[plan.Variable | plan.Computed]]:
+        kernel, tile = variant.kernel, variant.tiling
+        scope = Scope(kernel, tile, self.target, variant.wide)
+        body = Body(scope, variant.atomic, self.fault_code)
+        # A dim that spans a dynamic axis is listed too, so that nothing is launched when the axis is empty.
+        grid = []
+        for axis in range(kernel.outer):
+            size = scope.size(kernel.sizes[axis])
+            step = tile.extents.get(axis, 1) if axis in tile.whole or axis not in tile.dims else f"TILE{axis}"
+            grid.append((int(size) if size.isdigit() else size, step))
+        text = body.render()
+        signature = {name: kind for name, kind, _ in scope.parameters()}
+        # Timing runs a kernel many times, which only one that overwrites its results can bear.
+        tunable = kernel.when is None and not kernel.reads & kernel.writes
+        name = self.register(
+            kernel,
+            text,
+            "#",
+            signature=signature | ({FAULT: "*i32"} if kernel.checks else {}),
+            constants=body.constants,
+            grid=tuple(grid),
+            max_programs=self.target.max_programs,
+            tile=tuple(tile.extents.values()),
+            buffer_bytes=tile.buffer_bytes,
+            candidates=tuple(itertools.islice(smaller_tiles(body.constants), 2 if tunable else 0)),
+            repeatable=_is_repeatable(variant),
+            bytes_moved=_bytes_moved(variant),
+        )
+        return name, [argument for _, _, argument in scope.parameters()]
+
+
+def _is_repeatable(variant: Variant) -> bool:
+    return not (variant.atomic and any(store.access.dtype.is_floating_point for store in variant.kernel.stores))
+
+
+def _bytes_moved(variant: Variant) -> int:
+    """Each element counts once for each sweep that loads it, and a combining store both reads and writes."""
+    kernel = variant.kernel
+    loads = list(kernel.loads)
+    if not kernel.inner_axes <= variant.tiling.whole:
+        loads = [load for load in loads if not kernel.axes_of[load] & kernel.inner_axes]
+        for sweep in sweeps.schedule(kernel).sweeps:
+            loads += [value for value in sweeps.needed(kernel, sweep.roots) if isinstance(value, Load)]
+    stored = sum(kernel.footprint(store.access) * (2 if store.combiner else 1) for store in kernel.stores)
+    return stored + sum(kernel.footprint(load.access) for load in loads)
+
+
+def _allocation(buffer: Buffer) -> plan.Tensor:
+    shape, strides = (tuple(map(sz.to_plain, sizes)) for sizes in (buffer.shape, buffer.strides))
+    return plan.Tensor(buffer.name, dtype_name(buffer.dtype), shape, strides, str(buffer.device))

@@ -1,0 +1,179 @@
+"""Loads and stores of tiles.
+
+On Ascend a mask is written as a range on each axis, the one form that the vendor's compiler turns into a shorter DMA.
+It drops any other mask of a load, so there every lane that is masked off reads the buffer's first element instead.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from npu_inductor.codegen.triton.scope import TYPES, Dims, Scope, Tile, conjunction
+from npu_inductor.ir import sizes as sz
+from npu_inductor.ir.index import Index
+from npu_inductor.ir.scalar_ops import BOOL, STORAGE
+from npu_inductor.ir.values import Access, Value
+from npu_inductor.passes.transfers import Route, Term, Transfer, routes
+
+Bound = int | str
+
+
+class Place(NamedTuple):
+    """Where a tile lies in memory."""
+
+    base: str
+    offset: str
+    mask: str | None
+    dims: Dims
+    is_box: bool
+    transposed: bool = False
+    elsewhere: Tile | None = None  # what the mask says along dims that the address does not have
+
+    @property
+    def pointer(self) -> str:
+        return self.base if self.offset == "0" else f"{self.base} + ({self.offset})"
+
+
+class Memory:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.routes = routes(scope.kernel)
+
+    def _is_box(self, route: Route) -> bool:
+        dims = self.scope.tiling.dims
+        has_dims = bool(route.access.index.axes.intersection(dims))
+        return self.scope.target.moves_boxes and has_dims and route.transfer(dims) is not Transfer.ELEMENTS
+
+    def operands(self, access: Access) -> list[Value]:
+        """The values that an access needs. The ranges in the mask of a box are not computed as values."""
+        route = self.routes[access]
+        if not self._is_box(route):
+            return list(access.args)
+        conditions = [term.value for term in route.terms if term.form is None]
+        return [value for value, _ in access.gathers] + conditions
+
+    def place(self, access: Access, tiles: Mapping[Value, Tile]) -> Place:
+        scope, route = self.scope, self.routes[access]
+        is_box = self._is_box(route)
+        dims = scope.dims(access.index.axes if is_box else route.axes)
+        transposed = is_box and route.transfer(scope.tiling.dims) is Transfer.TRANSPOSED
+        layout = dims[::-1] if transposed else dims
+        gathers = []
+        for value, stride in access.gathers:
+            widening = "" if value.dtype == scope.index_type else f".to({TYPES[scope.index_type][1]})"
+            gathers.append((tiles[value].along(layout) + widening, stride))
+        offset, elsewhere = scope.affine(access.index, layout, gathers), None
+        if is_box:
+            conditions, elsewhere = self._box(route, layout, tiles)
+        else:
+            conditions = scope.inside(dims) + ([] if access.mask is None else [tiles[access.mask].along(dims)])
+            if scope.dims(access.index.axes, route.gathered) != dims:
+                offset += f" + tl.zeros({scope.shape(dims)}, tl.int32)"
+        mask = conjunction(conditions) if conditions else None
+        if mask and not is_box and scope.target.moves_boxes:
+            mask = scope.let(mask, dims, "mask").text
+            start = offset if access.index.axes or gathers or dims else f"tl.full([], 0, tl.int32) + {offset}"
+            offset = scope.let(f"tl.where({mask}, {start}, 0)", dims, "offset").text
+        return Place(scope.pointer(access), offset, mask, dims, is_box, transposed, elsewhere)
+
+    def _box(self, route: Route, layout: Dims, tiles: Mapping[Value, Tile]) -> tuple[list[str], Tile | None]:
+        scope = self.scope
+        ranges: dict[int, list[Term]] = {axis: [] for axis in layout}
+        scalars = []
+        for term in route.terms:
+            if along := scope.dims(term.axes):
+                ranges.setdefault(along[0], []).append(term)
+            elif term.form is not None and term.form.axes:
+                scalars.append(f"{scope.affine(term.form, ())} >= 0")
+            elif term.form is not None:
+                scalars.append(f"{scope.scalar(term.form.offset, scope.index_type)} >= 0")
+            else:
+                scalars.append(tiles[term.value].text)
+
+        others = scope.dims(set(ranges) - set(layout))
+        outside = []
+        for axis in others:
+            low, high = self._range(axis, ranges[axis])
+            coordinate = scope.coordinate(axis).along(others)
+            outside += [f"{coordinate} >= {low}", f"{coordinate} < {high}"]
+            if not (isinstance(low, int) and isinstance(high, int)):
+                scalars.append(f"{low} < {high}")
+            elif low >= high:
+                scalars.append("tl.full([], 0, tl.int1)")
+
+        conditions = []
+        for axis in layout:
+            low, high = self._range(axis, ranges[axis])
+            if scalars and axis == layout[0]:
+                high = scope.let(f"tl.where({conjunction(scalars)}, {high}, 0)", prefix="high").text
+            coordinate = scope.coordinate(axis).along(layout)
+            if low != 0:
+                # The DMA's length is the plain difference of the two.
+                high = self._extreme("max", [high, low])
+                conditions.append(f"{coordinate} >= {low}")
+            if scope.overhangs(axis) or high != scope.kernel.sizes[axis]:
+                conditions.append(f"{coordinate} < {high}")
+        return conditions, scope.let(conjunction(outside), others, "mask") if others else None
+
+    def _range(self, axis: int, terms: list[Term]) -> tuple[Bound, Bound]:
+        """The part of an axis where all the terms hold."""
+        lows: list[Bound] = [0]
+        highs = [self._bound(self.scope.kernel.sizes[axis])]
+        for term in terms:
+            assert term.form is not None
+            step = term.form.strides[axis]
+            rest = [0 if k == axis else stride for k, stride in enumerate(term.form.strides)]
+            # step * i + rest >= 0, solved for i with a dividend that is never negative.
+            if step > 0:
+                dividend = Index(tuple(sz.normal(-stride) for stride in rest), sz.normal(step - 1 - term.form.offset))
+            else:
+                dividend = Index(tuple(rest), sz.normal(term.form.offset - step))
+            if dividend.axes:
+                text = f"tl.maximum({self.scope.affine(dividend, ())}, 0)"
+                bound: Bound = text if abs(step) == 1 else f"{text} // {abs(step)}"
+            else:
+                bound = self._bound(sz.apply("floordiv", sz.apply("max", dividend.offset, 0), abs(step)))
+            (lows if step > 0 else highs).append(bound)
+        return self._extreme("max", lows[1:] or lows), self._extreme("min", highs)
+
+    def _bound(self, size: sz.Size) -> Bound:
+        text = self.scope.size(size)
+        return int(text) if text.isdigit() else text
+
+    def _extreme(self, which: str, bounds: list[Bound]) -> Bound:
+        numbers = [bound for bound in bounds if isinstance(bound, int)]
+        bounds = [bound for bound in dict.fromkeys(bounds) if isinstance(bound, str)]
+        if numbers:
+            bounds.append(max(numbers) if which == "max" else min(numbers))
+        result = bounds[0]
+        for bound in bounds[1:]:
+            result = f"tl.{which}imum({result}, {bound})"
+        return result if isinstance(result, int) or result.isidentifier() else self.scope.let(result, (), "bound").text
+
+    def load(self, access: Access, place: Place) -> Tile:
+        """Lanes past the end of an axis hold anything; those that the access's own mask excludes hold zero."""
+        scope, wide = self.scope, STORAGE[access.dtype][0]
+        zeroed = access.mask is not None and place.mask is not None
+        dropped = scope.target.moves_boxes and not place.is_box
+        mask = "" if place.mask is None or dropped else f", {place.mask}" + (", other=0" if zeroed else "")
+        text = f"tl.load({place.pointer}{mask})"
+        if access.dtype != wide and wide != BOOL:
+            text += f".to({TYPES[wide][1]})"
+        if place.transposed:
+            text = f"tl.trans({text}{'.to(tl.float16)' if wide == BOOL else ''})"
+        suffix = {BOOL: " != 0", torch.uint8: " & 255"}.get(access.dtype, "")
+        tile = scope.let(text + suffix, place.dims)
+        if kept := Tile(str(place.mask), place.dims) if zeroed and dropped else place.elsewhere:
+            return scope.apply("{} & {}", kept, tile) if wide == BOOL else scope.select(kept, tile, Tile("0"), wide)
+        return tile
+
+    def store(self, access: Access, place: Place, tile: Tile, function: str = "store") -> None:
+        scope = self.scope
+        narrowing = f".to({TYPES[access.dtype][1]})" if access.dtype == BOOL or STORAGE[access.dtype][1] else ""
+        text = scope.broadcast(tile, place.dims).text
+        if place.transposed:
+            text = f"tl.trans({text}{'.to(tl.float16)' if access.dtype == BOOL else ''})"
+        mask = "" if place.mask is None else f", {place.mask}"
+        ordering = "" if function == "store" or scope.ascend else ', sem="relaxed"'
+        scope.lines.append(f"tl.{function}({place.pointer}, {text}{narrowing}{mask}{ordering})")

@@ -1,0 +1,126 @@
+"""Shares long reductions among the cores when there are too few rows to keep them busy.
+
+Programs cannot wait for each other, so each sweep becomes two kernels: one reduces parts of a row, and the next joins
+the parts. The order of all additions is fixed, so results repeat bit for bit.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from npu_inductor.ir import sizes as sz
+from npu_inductor.ir.buffers import Buffer
+from npu_inductor.ir.index import Index
+from npu_inductor.ir.kernel import Kernel, Store
+from npu_inductor.ir.scalar_ops import identity
+from npu_inductor.ir.sweeps import schedule
+from npu_inductor.ir.values import Access, Checked, Const, Load, Position, Reduce, Value, where
+from npu_inductor.targets.triton import TritonTarget
+
+_WORTH_SPLITTING = 1 << 15  # elements that one core would go through
+_LEAST_PART = 1 << 12
+_COLUMNS = 32  # neighbours in memory that are worth no more than one core
+
+
+def split_reductions(
+    kernel: Kernel, target: TritonTarget, fresh_name: Callable[[], str]
+) -> tuple[list[Kernel], list[Buffer]]:
+    """Kernels that together do the work of this simplified one, and the scratch buffers between them."""
+    parts = _parts(kernel, target)
+    if parts == 1:
+        return [kernel], []
+    rows, order = kernel.sizes[: kernel.outer], schedule(kernel)
+    kernels: list[Kernel] = []
+    scratch: list[Buffer] = []
+    known: dict[Value, Value] = {}
+
+    def new_scratch(value: Value, shape: tuple[sz.Size, ...]) -> Buffer:
+        scratch.append(Buffer(fresh_name(), value.dtype, shape, sz.contiguous_strides(shape), target.device))
+        return scratch[-1]
+
+    def with_stores(stores: Sequence[Store], outer: int = kernel.outer) -> Kernel:
+        return _substituted(replace(kernel, stores=tuple(stores), outer=outer), known)
+
+    along = [store for sweep in order.sweeps for store in sweep.stores]
+    reducing = [sweep.reduces for sweep in order.sweeps if sweep.reduces]
+    inner_zeros = (0,) * (kernel.rank - kernel.outer)
+    for reduces in reducing:
+        partials = [new_scratch(reduce, (parts, *rows)) for reduce in reduces]
+        # Row-major over the outer axes, and then the part, which the join reads as its first inner axis.
+        places = [Access(b, b.dtype, Index((*b.strides[1:], b.strides[0], *inner_zeros[1:]))) for b in partials]
+        whole = with_stores([Store(place, reduce) for place, reduce in zip(places, reduces)])
+        kernels.append(_in_parts(whole, parts, partials))
+
+        known |= {reduce: Reduce(reduce.combiner, Load(place)) for reduce, place in zip(reduces, places)}
+        stores = list(order.stores) if reduces is reducing[-1] else []
+        results: dict[Value, Value] = {}
+        if along or reduces is not reducing[-1]:
+            for reduce in reduces:
+                total = new_scratch(reduce, rows)
+                stores.append(Store(Access(total, total.dtype, Index(total.strides + inner_zeros)), reduce))
+                results[reduce] = Load(stores[-1].access)
+        kernels.append(replace(with_stores(stores), sizes=(*rows, parts, *(1 for _ in inner_zeros[1:]))))
+        known |= results
+    if along:
+        kernels.append(with_stores(along, kernel.rank))
+    return [piece.simplified() for piece in kernels], scratch
+
+
+def _parts(kernel: Kernel, target: TritonTarget) -> int:
+    reduces = any(isinstance(value, Reduce) for value in kernel.values)
+    if not reduces or kernel.scans or kernel.scatters or kernel.reads & kernel.writes:
+        return 1
+    sizes = [sz.hint(size) for size in kernel.sizes]
+    rows, length = sz.product(sizes[: kernel.outer]), sz.product(sizes[kernel.outer :])
+    largest = max(kernel.accesses, key=kernel.footprint)
+    columns = [sizes[axis] for axis in range(kernel.outer) if largest.index.strides[axis] == 1]
+    together = max(1, min(_COLUMNS, *columns)) if columns else 1
+    busy = max(1, rows // together)
+    if length * together < _WORTH_SPLITTING or busy * 2 > target.cores:
+        return 1
+    longest = max(kernel.sizes[kernel.outer :], key=sz.hint)
+    parts = min(target.cores // busy, length * together // _LEAST_PART, sz.hint(longest))
+    # Parts of equal length need no mask.
+    even = (n for n in range(parts, parts * 3 // 4, -1) if sz.is_static(longest) and longest % n == 0)
+    return max(1, next(even, parts))
+
+
+def _substituted(kernel: Kernel, known: dict[Value, Value]) -> Kernel:
+    new: dict[Value, Value] = {}
+    for value in kernel.values:
+        new[value] = known[value] if value in known else value.rebuild([new[arg] for arg in value.args])
+    stores = (
+        Store(access.rebuild([new[arg] for arg in access.args]), new[value]) for access, value, _ in kernel.stores
+    )
+    return replace(kernel, stores=tuple(stores))
+
+
+def _in_parts(kernel: Kernel, parts: int, partials: Sequence[Buffer]) -> Kernel:
+    """With the longest inner axis cut into a new first axis and a rest. Each store goes to its part's own row."""
+    axis = max(sorted(kernel.inner_axes), key=lambda k: sz.hint(kernel.sizes[k]))
+    size, rank = kernel.sizes[axis], kernel.rank + 1
+    length = sz.apply("floordiv", size + parts - 1, parts)
+    mapping = [Index.axis(k + 1, rank) for k in range(kernel.rank)]
+    mapping[axis] = Index((length, *mapping[axis].strides[1:]))
+    sizes = (parts, *kernel.sizes[:axis], length, *kernel.sizes[axis + 1 :])
+    cut = kernel.over(sizes, kernel.outer + 1, mapping)
+    if sz.normal(length * parts) != size:
+        cut = _masked(cut, axis + 1, Position(mapping[axis]) < Const(size, Position(mapping[axis]).dtype))
+    padding = (0,) * (kernel.rank - kernel.outer)
+    places = (Access(buffer, buffer.dtype, Index(buffer.strides + padding)) for buffer in partials)
+    return replace(cut, stores=tuple(Store(place, store.value) for place, store in zip(places, cut.stores)))
+
+
+def _masked(kernel: Kernel, axis: int, inside: Value) -> Kernel:
+    """Where `inside` fails, nothing along the axis is loaded, checked or added."""
+    new: dict[Value, Value] = {}
+    for value in kernel.values:
+        made = value.rebuild([new[arg] for arg in value.args])
+        if isinstance(made, Reduce):
+            made = Reduce(made.combiner, where(inside, made.args[0], identity(made.combiner, made.dtype)))
+        elif isinstance(made, Load) and axis in kernel.axes_of[value]:
+            made = Load(made.access._replace(mask=inside if made.access.mask is None else made.access.mask & inside))
+        elif isinstance(made, Checked) and axis in kernel.axes_of[value]:
+            checked, holds, harmless = made.args
+            made = Checked(where(inside, checked, harmless), holds | ~inside, harmless, made.fault)
+        new[value] = made
+    return replace(kernel, stores=tuple(store._replace(value=new[store.value]) for store in kernel.stores))

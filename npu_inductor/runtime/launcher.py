@@ -1,0 +1,215 @@
+"""Launches a plan's Triton kernels: on an Ascend device, on a GPU, or in the interpreter for CPU tensors."""
+
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from npu_inductor.errors import KernelError, KernelIndexError, ToolchainError
+from npu_inductor.runtime import ascend, cuda, triton_interpreter
+from npu_inductor.runtime import plan as plans
+from npu_inductor.runtime.paths import cache_dir
+from npu_inductor.runtime.triton_module import Runner
+
+# A kernel that checks its data has this last parameter. It stores a fault's code there, and goes on harmlessly.
+FAULT = "fault"
+
+_ALIGNED = 32  # elements; at least 32 bytes of any type
+_TIMED_LAUNCHES = 10
+
+
+def smaller_tiles(constants: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Ever smaller tiles. Outer dims shrink first, and the last stays aligned."""
+    constants = dict(constants)
+    for position, name in enumerate(constants):
+        least = _ALIGNED if position == len(constants) - 1 and constants[name] >= _ALIGNED else 1
+        while constants[name] > least:
+            half = constants[name] // 2
+            constants[name] = max(least, half // _ALIGNED * _ALIGNED or half)
+            yield dict(constants)
+
+
+def _converter(kind: str) -> Callable[[Any], Any] | None:
+    if kind in ("i32", "i64"):
+        half = 1 << (int(kind[1:]) - 1)
+        return lambda number: (int(number) + half) % (2 * half) - half
+    return None if kind.startswith("*") else float
+
+
+class _Kernel:
+    """One kernel, compiled at its first launch."""
+
+    def __init__(self, spec: plans.Kernel, launcher: "Launcher") -> None:
+        self.spec, self.launcher = spec, launcher
+        self.checks = FAULT in spec.signature
+        self.arity = len(spec.signature) - self.checks
+        converters = map(_converter, spec.signature.values())
+        self.scalars = [(position, convert) for position, convert in enumerate(converters) if convert]
+        self.positions = {name: position for position, name in enumerate(spec.signature)}
+        self.built: tuple[Runner, Mapping[str, int]] | None = None
+        self.overflow: ascend.BufferOverflow | None = None
+        self.untuned = bool(spec.candidates) and launcher.on_hardware
+
+    def __call__(self, *given: Any) -> None:
+        args = list(given)
+        for position, convert in self.scalars:
+            args[position] = convert(args[position])
+        if not self._programs(self.spec.constants, args):
+            return
+        if self.checks:
+            args.append(self.launcher.faults.word())
+        if self.built is None:
+            self.built = self._build()
+        if self.untuned and not self.launcher.is_capturing():
+            self.untuned, self.built = False, self._tune(self.built, args)
+        run, constants = self.built
+        run(self._programs(constants, args), args)
+
+    def _programs(self, constants: Mapping[str, int], args: Sequence[Any]) -> int:
+        tiles = 1
+        for size, tile in self.spec.grid:
+            length = args[self.positions[size]] if isinstance(size, str) else size
+            tiles *= -(-max(length, 0) // (constants[tile] if isinstance(tile, str) else tile))
+        return min(tiles, self.spec.max_programs)
+
+    def _build(self) -> tuple[Runner, Mapping[str, int]]:
+        if self.overflow is None:
+            for constants in (self.spec.constants, *smaller_tiles(self.spec.constants)):
+                try:
+                    return self.launcher.build(self.spec, constants), constants
+                except ascend.BufferOverflow as error:
+                    overflow = error
+            self.overflow = overflow
+        raise self.overflow
+
+    def _tune(self, first: tuple[Runner, Mapping[str, int]], args: Sequence[Any]) -> tuple[Runner, Mapping[str, int]]:
+        """The fastest of a few tiles on these arguments. The choice is kept on disk for each model of device."""
+        spec, launcher = self.spec, self.launcher
+        identity = repr((launcher.device_name(), spec.source, spec.signature, spec.constants))
+        path = cache_dir() / "tiles" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
+        candidates = [first[1], *(c for c in spec.candidates if math.prod(c.values()) < math.prod(first[1].values()))]
+        with contextlib.suppress(OSError, ValueError):
+            if (chosen := json.loads(path.read_text())) in candidates:
+                candidates = [chosen]
+        built = []
+        for constants in candidates:
+            with contextlib.suppress(ascend.BufferOverflow):
+                built.append(first if constants == first[1] else (launcher.build(spec, constants), constants))
+        if len(built) < 2:
+            return built[0] if built else first
+        best = min(built, key=lambda pair: launcher.time(lambda: pair[0](self._programs(pair[1], args), args)))
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(best[1]))
+        return best
+
+
+class _Faults:
+    """The word that kernels report to, and a pinned copy that the host can read without waiting for the device."""
+
+    def __init__(self, checks: Sequence[plans.Check], launcher: "Launcher") -> None:
+        self.checks, self.launcher = checks, launcher
+        self.unread = False  # kernels have been launched since the last copy
+        self.captured = False  # a replay may launch them without our knowing
+        with torch.inference_mode(False):
+            self.on_device = self.on_host = torch.zeros(1, dtype=torch.int32, device=launcher.device)
+            if launcher.device.type != "cpu":
+                self.on_host = torch.zeros(1, dtype=torch.int32, device="cpu").pin_memory()
+        self.code = self.on_host.numpy()
+
+    def word(self) -> torch.Tensor:
+        self.unread = True
+        self.captured = self.captured or self.launcher.is_capturing()
+        return self.on_device
+
+    def check(self, wait: bool) -> None:
+        on_device, capturing = self.on_device is not self.on_host, self.launcher.is_capturing()
+        if on_device and (self.unread or self.captured or wait):
+            self.on_host.copy_(self.on_device, non_blocking=capturing or not wait)
+        self.unread = False
+        if capturing or not (code := int(self.code[0])):
+            return
+        self.on_device.zero_()
+        # A blocking copy, because copies that are still on their way would bring the code back.
+        self.on_host.copy_(self.on_device)
+        fault = self.checks[code - 1]
+        late = " (The device reports this late: it may come from an earlier call.)" if on_device and not wait else ""
+        raise (KernelIndexError if fault.is_index else KernelError)(fault.message + late)
+
+
+class Launcher:
+    def __init__(self, plan: plans.Plan) -> None:
+        self.plan, self.device = plan, torch.device(plan.device)
+        self.on_hardware = self.device.type == "cuda" or (self.device.type == "npu" and not ascend.is_emulated())
+        self._kernels = {spec.name: _Kernel(spec, self) for spec in plan.kernels + plan.alternatives}
+        self._faults = _Faults(plan.checks, self) if plan.checks else None
+
+    @property
+    def faults(self) -> _Faults:
+        assert self._faults is not None
+        return self._faults
+
+    def bind(self, step: plans.Launch) -> Callable[..., None]:
+        """A function of the step's evaluated arguments."""
+        kernels = [self._kernels[name] for name in (step.kernel, *step.alternatives)]
+        if not step.alternatives:
+            return kernels[0]
+
+        def launch_first_that_serves(*args: Any) -> None:
+            failure: Exception = ToolchainError(f"No form of {step.kernel} suits these sizes.")
+            start = 0
+            for kernel in kernels:
+                suits, own = args[start], args[start + 1 : start + 1 + kernel.arity]
+                start += 1 + kernel.arity
+                if suits and (kernel.spec.repeatable or not torch.are_deterministic_algorithms_enabled()):
+                    try:
+                        return kernel(*own)
+                    except ascend.BufferOverflow as error:
+                        failure = error
+            raise failure
+
+        return launch_first_that_serves
+
+    def prepare(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor in a storage format that kernels can read."""
+        return ascend.to_plain(tensor) if tensor.device.type == "npu" else tensor
+
+    def restore(self, original: torch.Tensor, prepared: torch.Tensor) -> None:
+        """Give a mutated input its result, in its own format."""
+        original.detach().copy_(prepared)
+
+    def check(self, wait: bool) -> None:
+        """Raise what a kernel has reported. Without `wait` it never waits for a device, and so may be a call late."""
+        if self._faults is not None:
+            self._faults.check(wait)
+
+    def build(self, spec: plans.Kernel, constants: Mapping[str, int]) -> Runner:
+        kernel = (spec.source, spec.name, spec.signature, constants)
+        if self.device.type == "cpu":
+            return triton_interpreter.build(*kernel, ascend=self.plan.target == "ascend")
+        return (ascend if self.device.type == "npu" else cuda).build(*kernel, self.device)
+
+    def is_capturing(self) -> bool:
+        if self.device.type == "cpu":
+            return False
+        return ascend.is_capturing() if self.device.type == "npu" else torch.cuda.is_current_stream_capturing()
+
+    def device_name(self) -> str:
+        return torch.get_device_module(self.device).get_device_name(self.device)
+
+    def time(self, launch: Callable[[], None]) -> float:
+        """Milliseconds on the device for several launches, after a first."""
+        module = torch.get_device_module(self.device)
+        with module.device(self.device):
+            start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
+            launch()
+            start.record()
+            for _ in range(_TIMED_LAUNCHES):
+                launch()
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end)
