@@ -41,7 +41,7 @@ def pack(b: Tensor) -> Tensor:
     """B[..., K, N] in the packed format of dense.h."""
     depth, columns = b.shape[-2:]
     pair = 2 if b.dtype == torch.bfloat16 else 1
-    rows, strips = math.ceil(depth / pair), math.ceil(columns / STRIP)
+    rows, strips = math.ceil(depth / pair) | 4, math.ceil(columns / STRIP)
     padded = F.pad(b, (0, strips * STRIP - columns, 0, rows * pair - depth))
     return padded.reshape(*b.shape[:-2], rows, pair, strips, STRIP).movedim((-2, -3), (-4, -1)).contiguous()
 

@@ -184,7 +184,7 @@ class Winograd {
 
   void multiply_points(const Blocks::Block& block, i64 n, const f32* inputs, i64 input_point, f32* products,
                        i64 product_point) const {
-    const i64 k = p_.channels, depth = even_part(k, kDepth, kStrip), weight_point = round_up(p_.out_channels, kStrip) * k;
+    const i64 k = p_.channels, depth = even_part(k, kDepth, kStrip), weight_point = round_up(p_.out_channels, kStrip) * packed_rows(k);
     const auto weights = [&](i64 point, i64 k0, i64 column) { return packed_panel(p_.weight + point * weight_point, k, k0, column); };
     for (i64 point = 0; point < kPoints; ++point) {
       for (i64 k0 = 0; k0 < k; k0 += depth) {
@@ -237,7 +237,7 @@ template <class... Tail>
 NPU_INLINE void sum_taps(const f32* const* sources, const f32* weights, i64 taps, i64 c, f32* to, i64 ld, Tail... tail) {
   Floats sums[kPixels];
   NPU_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = Floats{};
-  weights += (c & -kStrip) * taps + (c & (kStrip - 1));
+  weights += (c & -kStrip) * packed_rows(taps) + (c & (kStrip - 1));
   for (i64 tap = 0; tap < taps; ++tap, sources += kPixels, weights += kStrip) {
     const Floats weight = load(weights);
     NPU_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = multiply_add(load(sources[i] + c, tail...), weight, sums[i]);

@@ -23,8 +23,10 @@ struct Touched {
 };
 
 // A packed matrix is B[K, N] cut into strips of 16 columns, zero-padded, and contiguous. It is the same on every CPU.
-//   f32 and f16:  [ceil(N / 16), K, 16]
-//   bf16:         [ceil(N / 16), ceil(K / 2), 16, 2], with rows 2i and 2i + 1 side by side
+//   f32 and f16:  [ceil(N / 16), packed_rows(K), 16]
+//   bf16:         [ceil(N / 16), packed_rows(ceil(K / 2)), 16, 2], with rows 2i and 2i + 1 side by side
+// The spare rows keep strips from being a multiple of 4 KiB apart, where they would evict each other from the cache.
+constexpr i64 packed_rows(i64 rows) { return rows | 4; }
 
 // C[batch, m, n] = sum over k of A[batch, m, k] * B[batch, k, n]
 struct Matmul {

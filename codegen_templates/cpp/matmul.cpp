@@ -11,7 +11,7 @@ NPU_OUTLINE void stage_pairs(f32* to, i64 ld, const bf16* from, i64 k_stride, i6
     stage_as(to, ld, reinterpret_cast<const f32*>(from), 1, column_stride / 2, depth / 2, columns);
     k = depth / 2 * 2;
   }
-  const auto interleave = [&](f32* at, const bf16* even, const bf16* odd) __attribute__((always_inline)) {
+  const auto interleave = [&](f32* at, const bf16* even, const bf16* odd) NPU_IN_PLACE {
     simd::write(at, WordVector(load(even).reg) >> 16 | WordVector(load(odd).reg));
   };
   for (; k < depth; k += 2) {
@@ -131,6 +131,15 @@ class Multiplication {
     const char* a = shifted(p_.a, (block.batch * p_.a_batch + block.m0 * p_.a_m + k0 * p_.a_k) * size_);
     const i64 rows = block.m1 - block.m0;
     if (a_in_place_) return {a, p_.a_m * size_, 4};
+    if (pairs_ && p_.a_k == 1) {
+      // An odd k leaves half a word, whose other half must be zero.
+      const i64 ld = spread_out(depth_);
+      for (i64 r = 0; r < rows; ++r) {
+        buffer[r * ld + depth / 2] = 0;
+        __builtin_memcpy(buffer + r * ld, a + r * p_.a_m * 2, depth * 2);
+      }
+      return {buffer, ld * 4, 4};
+    }
     if (pairs_) {
       const i64 ld = spread_out(rows);
       stage_pairs(buffer, ld, reinterpret_cast<const bf16*>(a), p_.a_k, p_.a_m, depth, rows);
@@ -142,9 +151,8 @@ class Multiplication {
   }
 
   Right packed(const char* b, i64 k0, i64 n) const {
-    if (p_.element == Element::kF32) return packed_panel(b, p_.k, k0, n);
     if (p_.element == Element::kBF16) return packed_panel(b, (p_.k + 1) / 2, k0 / 2, n);
-    return {b + (n * p_.k + k0 * kStrip) * 2, kStrip * 2, p_.k * kStrip * 2};
+    return packed_panel(b, p_.k, k0, n, size_);
   }
 
   Right right(const char* b, i64 k0, i64 depth, i64 n, i64 columns, f32* buffer) const {

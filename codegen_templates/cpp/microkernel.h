@@ -2,6 +2,7 @@
 #ifndef NPU_MICROKERNEL_H
 #define NPU_MICROKERNEL_H
 
+#define NPU_IN_PLACE __attribute__((always_inline))  // for lambdas
 #define NPU_OUTLINE inline __attribute__((noinline))
 
 namespace npu {
@@ -55,7 +56,15 @@ constexpr int tile_steps(int rows) { return W < kStrip && 2 * rows > kTileRows ?
 // Operands of a product are 32-bit words: one fp32, or two bf16 that are neighbours along k.
 struct SingleWords {
   static constexpr bool kEveryWidth = true;
-  static NPU_INLINE Floats accumulate(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
+  static NPU_INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
+#ifdef NPU_AVX2
+    // With no register to spare, g++ spills unless the order and the destination are fixed for it.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.reg) : "x"(a.reg), "x"(b.reg));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+  }
 };
 
 #if defined(NPU_AVX512) && defined(__AVX512BF16__)
@@ -142,7 +151,11 @@ class Lookahead {
 };
 
 // Hides where a pointer came from. g++ would otherwise give each row its own offset, and run out of registers.
-NPU_INLINE void obscure(const char*& pointer) { asm("" : "+r"(pointer)); }
+NPU_INLINE const char* advanced(const char* pointer, i64 bytes) {
+  pointer += bytes;
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 // Sums start from zero and meet c at the end, so a long k that is cut into products is summed in blocks.
 template <class Words, int Rows, int Strips>
@@ -156,7 +169,7 @@ void multiply_tile(const Product& p, Lookahead::Turn ahead) {
   const Right b = p.b;
   const char* a_at[] = {shifted(p.a.data, 0), shifted(p.a.data, 2 * row_bytes), shifted(p.a.data, 4 * row_bytes)};
   const char* b_at[] = {shifted(b.data, 0), shifted(b.data, 2 * b.strip_bytes)};
-  const auto step = [&](const auto& word_of_row) __attribute__((always_inline)) {
+  const auto step = [&](const auto& word_of_row) NPU_IN_PLACE {
     Floats columns[kVectors];
     NPU_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int strip = v / kStripVectors;
@@ -167,9 +180,9 @@ void multiply_tile(const Product& p, Lookahead::Turn ahead) {
       const Floats row = splat(simd::read<f32>(word_of_row(r)));
       NPU_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Words::accumulate(row, columns[v], sums[r][v]);
     }
-    NPU_UNROLL for (int strip = 0; strip < Strips; strip += 2) obscure(b_at[strip / 2] += b.k_bytes);
+    NPU_UNROLL for (int strip = 0; strip < Strips; strip += 2) b_at[strip / 2] = advanced(b_at[strip / 2], b.k_bytes);
   };
-  const auto prefetch = [&] {
+  const auto prefetch = [&]() NPU_IN_PLACE {
     __builtin_prefetch(ahead.at, 0, 2);
     ahead.at += ahead.step;
   };
@@ -179,21 +192,21 @@ void multiply_tile(const Product& p, Lookahead::Turn ahead) {
     if (k_bytes == 4) {
       for (; left >= kSteps; left -= kSteps) {
         prefetch();
-        NPU_UNROLL for (int k = 0; k < kSteps; ++k) step([&](int r) { return a_at[r / 2] + r % 2 * row_bytes + 4 * k; });
-        NPU_UNROLL for (int r = 0; r < Rows; r += 2) obscure(a_at[r / 2] += 4 * kSteps);
+        NPU_UNROLL for (int k = 0; k < kSteps; ++k) step([&](int r) NPU_IN_PLACE { return a_at[r / 2] + r % 2 * row_bytes + 4 * k; });
+        NPU_UNROLL for (int r = 0; r < Rows; r += 2) a_at[r / 2] = advanced(a_at[r / 2], 4 * kSteps);
       }
     } else {
       for (; left >= kSteps; left -= kSteps) {
         prefetch();
-        NPU_UNROLL for (int k = 0; k < kSteps; ++k) step([&](int r) { return a_at[0] + 4 * r; }), obscure(a_at[0] += k_bytes);
+        NPU_UNROLL for (int k = 0; k < kSteps; ++k) step([&](int r) NPU_IN_PLACE { return a_at[0] + 4 * r; }), a_at[0] = advanced(a_at[0], k_bytes);
       }
       a_at[1] = a_at[0] + 8, a_at[2] = a_at[0] + 16;
     }
   }
   for (; left > 0; --left) {
     prefetch();
-    step([&](int r) { return a_at[r / 2] + r % 2 * row_bytes; });
-    NPU_UNROLL for (int r = 0; r < Rows; r += 2) obscure(a_at[r / 2] += k_bytes);
+    step([&](int r) NPU_IN_PLACE { return a_at[r / 2] + r % 2 * row_bytes; });
+    NPU_UNROLL for (int r = 0; r < Rows; r += 2) a_at[r / 2] = advanced(a_at[r / 2], k_bytes);
   }
   f32* c = p.c;
   const i64 ldc = p.ldc;
@@ -249,7 +262,7 @@ typedef simd::Reg<f32, 16> Quad;
 // Lane i is the sum of the lanes of v[i].
 NPU_INLINE Quad fold_four(const Floats (&v)[4]) {
   using namespace simd;
-  const auto zip = [](Reg<f32> a, Reg<f32> b) __attribute__((always_inline)) {
+  const auto zip = [](Reg<f32> a, Reg<f32> b) NPU_IN_PLACE {
     return shuffle<Zip<0, 4>, f32>(a, b) + shuffle<Zip<1, 4>, f32>(a, b);
   };
   Reg<f32> sums = zip(zip(v[0].reg, v[2].reg), zip(v[1].reg, v[3].reg));
@@ -265,7 +278,7 @@ NPU_INLINE void dot_tile(const f32* a, i64 lda, const T* b, i64 ldb, i64 columns
   NPU_UNROLL for (int i = 0; i < Rows * 4; ++i) sums[i / 4][i % 4] = Floats{};
   const T* from[4];
   NPU_UNROLL for (int n = 0; n < 4; ++n) from[n] = b + least(n, columns - 1) * ldb;
-  const auto step = [&](i64 k, auto... tail) __attribute__((always_inline)) {
+  const auto step = [&](i64 k, auto... tail) NPU_IN_PLACE {
     Floats rows[Rows];
     NPU_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = load(a + r * lda + k, tail...);
     NPU_UNROLL for (int n = 0; n < 4; ++n) {
@@ -290,7 +303,7 @@ NPU_OUTLINE void multiply_rows(const f32* a, i64 lda, i64 rows, const T* b, i64 
                                i64 ldc, bool add) {
   constexpr int kMostRows = sizeof(T) == 4 ? least(4, kSums / 4) : 2;
   for (i64 n = 0; n < columns; n += 4) {
-    const auto tile = [&](auto kernel, i64 r) __attribute__((always_inline)) {
+    const auto tile = [&](auto kernel, i64 r) NPU_IN_PLACE {
       kernel(a + r * lda, lda, b + n * ldb, ldb, columns - n, depth, c + r * ldc + n, ldc, add);
     };
     i64 r = 0;
@@ -410,9 +423,10 @@ struct Blocks {
   i64 m_, n_;
 };
 
-// The words [k0, k0 + depth) of the panel at column n0 of a packed matrix that is `words` deep.
-inline Right packed_panel(const void* data, i64 words, i64 k0, i64 n0) {
-  return {shifted(data, (n0 * words + k0 * kStrip) * 4), kStrip * 4, words * kStrip * 4};
+// The panel from row k0 and column n0 on of a packed matrix that is `words` deep, each of `size` bytes.
+inline Right packed_panel(const void* data, i64 words, i64 k0, i64 n0, i64 size = 4) {
+  const i64 rows = packed_rows(words);
+  return {shifted(data, (n0 * rows + k0 * kStrip) * size), kStrip * size, rows * kStrip * size};
 }
 
 inline void add_panel(Lookahead& next, const Right& packed, i64 words) {
