@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.scalar_ops import OPS
+from npu_inductor.ir.sizes import Size
+from npu_inductor.ir.sweeps import needed, schedule
 from npu_inductor.ir.values import Checked, Const, Load, Op, Position, Reduce, Scan, Value
 from npu_inductor.passes.transfers import Route, Transfer
 from npu_inductor.targets.triton import TritonTarget
@@ -19,12 +21,14 @@ Axes = frozenset[int]
 _WORD = 4
 _RESERVE = 2048  # bytes, for scalars and the temporaries of small tiles
 _COSTLY = 14  # an op of this cost or more is a sequence of instructions with temporaries of its own
+_SCRATCH = {**dict.fromkeys(("cast", "where", "eq", "ne", "lt", "le", "gt", "ge", "round_f16", "round_bf16"), 1), "pow": 8}
 
 
 class BufferUse:
     def __init__(self, kernel: Kernel, routes: Sequence[Route], target: TritonTarget) -> None:
         self.kernel, self.routes, self.target = kernel, routes, target
-        self.temporaries = _peak(kernel)
+        self.temporaries = _peak(kernel, target.moves_boxes)
+        self.sweeps = [(sweep, needed(kernel, sweep.roots)) for sweep in schedule(kernel).sweeps]
         self.narrowest = min(_WORD, *(route.access.dtype.itemsize for route in routes))
         # Broadcasts are made in full, and one that no loop changes is kept for the whole kernel.
         self.broadcasts = {
@@ -63,6 +67,12 @@ class BufferUse:
 
         for axes, width in self.temporaries.items():
             widths[along(axes)] += width
+        inner, looped = self.kernel.inner_axes, not self.kernel.inner_axes <= whole
+        for value in self.kernel.values:
+            if isinstance(value, Reduce | Scan):
+                # The accumulator of a loop, and the identity that stands in the lanes past the end.
+                padded = looped or any(not _is_multiple(self.kernel.sizes[k], self.alignment(dims)[k]) for k in inner)
+                widths[along(self.kernel.axes_of[value] | inner)] += max(_WORD, value.dtype.itemsize) * (looped + padded)
         if not self.target.moves_boxes:
             return list(widths.items())
         for arg, axes, wider in self.broadcasts:
@@ -75,7 +85,7 @@ class BufferUse:
         for route in self.routes:
             transfer, width = route.transfer(dims), route.access.dtype.itemsize
             own = along(route.axes)
-            widths[own] += width * self.target.copies * self._uses(route)
+            widths[own] += width * self.target.copies * self._uses(route, looped)
             if transfer is Transfer.TRANSPOSED:
                 widths[own] += 2 * max(_WORD, width)
             elif transfer is Transfer.ELEMENTS:
@@ -87,9 +97,16 @@ class BufferUse:
         factor = self.target.align_bytes // _WORD
         return [(own, width * factor if own in spread else width) for own, width in widths.items()]
 
-    def _uses(self, route: Route) -> int:
+    def _uses(self, route: Route, looped: bool) -> int:
+        """How many transfers of the generated code it makes. Each has buffers of its own."""
         stores = sum(1 + bool(store.combiner) for store in self.kernel.stores if store.access == route.access)
-        return stores + any(load.access == route.access for load in self.kernel.loads)
+        load = Load(route.access)
+        rereads = sum(load in values for _, values in self.sweeps) if looped else 0
+        return stores + max(rereads, load in self.kernel.axes_of)
+
+
+def _is_multiple(size: Size, step: int) -> bool:
+    return isinstance(size, int) and size % step == 0
 
 
 def _takes_scalars(value: Value) -> bool:
@@ -99,26 +116,33 @@ def _takes_scalars(value: Value) -> bool:
 def _scratch(value: Value) -> int:
     """Words that an op needs while it runs, beside its result."""
     if isinstance(value, Op):
-        return 4 if OPS[value.name].cost >= _COSTLY else 1
-    return 3 if isinstance(value, Reduce | Scan | Checked) else isinstance(value, Position)
+        return _SCRATCH.get(value.name, 3 if OPS[value.name].cost >= _COSTLY else 0)
+    return 2 if isinstance(value, Scan | Checked) else isinstance(value, Position | Reduce)
 
 
-def _peak(kernel: Kernel) -> Counter[Axes]:
+def _peak(kernel: Kernel, moves_boxes: bool) -> Counter[Axes]:
     """For each set of axes, the most bytes an element that values along it take at one time."""
     last_use = {arg: place for place, value in enumerate(kernel.values) for arg in value.args}
     for store in kernel.stores:
         last_use |= dict.fromkeys((store.value, *store.access.args), len(kernel.values))
+    # These live in the buffers that the DMA fills and empties, which are counted apart.
+    staged = {load for load in kernel.loads if load.access.dtype.itemsize >= _WORD}
+    staged |= {store.value for store in kernel.stores if store.access.dtype.itemsize >= _WORD}  # type: ignore[misc]
+
+    def width(value: Value) -> int:
+        return 0 if moves_boxes and value in staged else max(_WORD, value.dtype.itemsize)
+
     live: Counter[Axes] = Counter()
     peak: Counter[Axes] = Counter()
     for place, value in enumerate(kernel.values):
-        axes, width = kernel.axes_of[value], max(_WORD, value.dtype.itemsize)
-        live[axes] += width
+        axes = kernel.axes_of[value]
         working = axes | kernel.inner_axes if isinstance(value, Reduce) else axes
-        if isinstance(value, Reduce | Scan):
-            live[working] += width  # its accumulator
-        peak[working] = max(peak[working], live[working] + _scratch(value) * width)
-        peak[axes] = max(peak[axes], live[axes])
+        before = live[working]
         for arg in set(value.args):
             if last_use[arg] == place:
-                live[kernel.axes_of[arg]] -= max(_WORD, arg.dtype.itemsize)
+                live[kernel.axes_of[arg]] -= width(arg)
+        live[axes] += width(value)
+        # A result takes the place of an operand that it outlives.
+        peak[working] = max(peak[working], max(before, live[working]) + _scratch(value) * max(_WORD, width(value)))
+        peak[axes] = max(peak[axes], live[axes])
     return peak
