@@ -1,0 +1,23 @@
+"""A torch.compile backend for Ascend NPUs and CPUs. Names load on first use, so importing this costs nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from npu_inductor.errors import Error
+
+if TYPE_CHECKING:
+    from npu_inductor.backend import register
+    from npu_inductor.recording import explain, record
+    from npu_inductor.report import Report
+
+__all__ = ["Error", "Report", "explain", "record", "register"]
+
+_MODULES = {"register": "backend", "explain": "recording", "record": "recording", "Report": "report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "emulator":
+        return importlib.import_module(f"{__name__}.emulator")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

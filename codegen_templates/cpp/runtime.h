@@ -18,6 +18,12 @@ struct Services {
   int (*thread_id)();
   int (*thread_count)();
   void* spare[kSpareBlocks];  // heap blocks kept between calls, so that their pages stay mapped
+  // Python's own calls, with which a long loop lets signal handlers run, and the exception that one raised.
+  int (*lock_python)();
+  void (*unlock_python)(int);
+  int (*run_signal_handlers)();
+  void (*fetch_exception)(void**, void**, void**);
+  void* exception[3];
 };
 
 // Values of Context::fault. Positive ones number the checks of the plan, from 1.

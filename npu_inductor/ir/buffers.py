@@ -1,5 +1,6 @@
 """Memory: a buffer is one allocation, and every tensor is a strided view of one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -67,7 +68,7 @@ class View:
     def expand(self, shape: tuple[Size, ...]) -> "View":
         return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + self.index.strides)
 
-    def permute(self, dims: "list[int] | tuple[int, ...]") -> "View":
+    def permute(self, dims: Sequence[int]) -> "View":
         return replace(self, shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
 
     def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> "View":

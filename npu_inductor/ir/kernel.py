@@ -1,6 +1,6 @@
 """The kernel: one loop nest, and what it stores. Every op lowers to these, and fusion joins them into larger ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -136,6 +136,10 @@ class Kernel:
             elements *= sz.hint(self.sizes[axis])
         return elements * access.dtype.itemsize
 
+    def substitute(self, replacements: Mapping[Value, Value]) -> "Kernel":
+        """With some leaves replaced."""
+        return self.rewrite(lambda value: replacements.get(value, value)) if replacements else self
+
     def rewrite(
         self, change: Callable[[Value], Value] | None = None, reindex: Callable[[Index], Index] | None = None
     ) -> "Kernel":
@@ -164,6 +168,11 @@ class Kernel:
     def simplified(self) -> "Kernel":
         """With as few axes as possible, ordered as memory is. Inner axes of a scatter keep their order."""
         outer, inner = list(range(self.outer)), list(range(self.outer, self.rank))
+        sweeps = any(isinstance(value, Reduce | Scan) for value in self.values)
+        if not (sweeps or self.scatters):  # the reduction may have died, leaving pointwise work of one or two shapes
+            along = {bool(store.access.index.axes & self.inner_axes) for store in self.stores}
+            if len(along) == 1:
+                outer, inner = outer + inner if True in along else outer, []
         # Stores decide the order of a pointwise kernel, and the largest accesses that of any other.
         guides = sorted(self.accesses, key=lambda access: -self.footprint(access)) if inner else self.accesses
         outer = _memory_order(outer, guides)
@@ -171,7 +180,7 @@ class Kernel:
         runs = coalesce(self.sizes, self.indices, outer)
         count = len(runs)
         runs += coalesce(self.sizes, self.indices, inner)
-        if len(runs) == count and any(isinstance(value, Reduce | Scan) for value in self.values):
+        if len(runs) == count and sweeps:
             runs.append((-1, 1))
         place = {axis: k for k, (axis, _) in enumerate(runs)}
         mapping = [Index.axis(place.get(axis, -1), len(runs)) for axis in range(self.rank)]

@@ -60,6 +60,7 @@ class Call:
     has_effect: bool = False  # it stays even if its results are unused, and no step moves across it
     aliases: bool = False  # a result may share memory with an argument
     by_cpu: bool = False  # arguments go to the CPU, and results come back
+    is_library: bool = False
 
     @cached_property
     def reads(self) -> frozenset[Resource]:
@@ -182,6 +183,10 @@ class Program:
         return resources((self.inputs, list(self.constants), [binding.symbol for binding in self.bindings]))
 
 
+def has_regions(step: Step) -> bool:
+    return isinstance(step, If | While)
+
+
 def all_steps(region: Region) -> Iterator[Step]:
     """The steps of a region, each followed by those inside it."""
     for step in region:
@@ -210,3 +215,10 @@ def own_reads(step: Step) -> frozenset[Resource]:
 
 def own_writes(step: Step) -> frozenset[Resource]:
     return step.with_regions((), ()).writes if isinstance(step, If | While) else step.writes
+
+
+def has_effect(step: Step) -> bool:
+    """Whether it must stay, and stay in place, whatever becomes of its results."""
+    return any(
+        isinstance(inner, Assert) or (isinstance(inner, Call) and inner.has_effect) for inner in all_steps((step,))
+    )

@@ -64,6 +64,8 @@ def apply(name: str, *args: Scalar) -> Scalar:
     args = tuple(map(normal, args))
     if all(map(is_static, args)):
         return eval(expressions.to_python((name, *args)), {"math": math})
+    if name == "where" and is_static(args[0]):
+        return args[1] if args[0] else args[2]
     if name == "floordiv" and kind(args[0]) is int and (quotient := divide(*args)) is not None:
         return quotient
     if name in ("min", "max") and all(kind(arg) is int for arg in args):
@@ -200,3 +202,10 @@ def to_plain(value: Scalar) -> expressions.Expr:
     if value.is_Pow:
         return functools.reduce(lambda a, b: ("mul", a, b), [args[0]] * int(value.exp))
     return (type(value).__name__, *args)
+
+
+def drop_empty_guard(stride: Size) -> Size:
+    """A stride with each `max(1, size)` replaced by the size. They differ only in tensors with no elements."""
+    if is_static(stride):
+        return stride
+    return normal(stride.replace(_APPLY["max"], lambda a, b: b if a == 1 else a if b == 1 else _APPLY["max"](a, b)))

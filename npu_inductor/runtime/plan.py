@@ -39,7 +39,7 @@ class Computed:
 
 @dataclass(frozen=True)
 class Literal:
-    """An argument with no JSON form: `kind` is "dtype", "device", "layout", "memory_format" or "complex"."""
+    """An argument with no JSON form: `kind` is "dtype", "device", "layout", "memory_format", "complex" or "op"."""
 
     kind: str
     text: str
@@ -212,6 +212,7 @@ class Plan:
     mutated: tuple[str, ...] = ()  # inputs that are written
     kernels: tuple[Kernel, ...] = ()
     checks: tuple[Check, ...] = ()
+    isa: str = ""  # host: the instruction set that its library is built for
     header: str = ""  # host: the C++ that stands before each unit, and before a kernel's source
     units: tuple[str, ...] = ()  # host: the translation units of its library
     library_calls: tuple[LibraryCall, ...] = ()

@@ -20,10 +20,13 @@ class Reason(enum.Enum):
     def __init__(self, text: str, advice: str) -> None:
         self.text, self.advice = text, advice
 
+    def explain(self, detail: str) -> str:
+        return f"{self.text}: {detail}" if detail else self.text
+
 
 class Unsupported(Error):
     """Raised on purpose while an op is lowered, to have it run eagerly. No other exception has that effect."""
 
     def __init__(self, reason: Reason, detail: str = "") -> None:
-        super().__init__(f"{reason.text}: {detail}" if detail else reason.text)
+        super().__init__(reason.explain(detail))
         self.reason, self.detail = reason, detail

@@ -13,3 +13,7 @@ class Target:
     # Fusion stops here, so that a kernel's live values fit the registers or the on-chip buffer.
     max_values: int = 400
     max_buffers: int = 48
+
+    def scatter_reduce_refusal(self) -> str | None:
+        """Why `scatter_reduce` runs eagerly here by default, if it does."""
+        return None

@@ -1,0 +1,89 @@
+// What generated kernels build their loops from.
+#ifndef NPU_LOOPS_H
+#define NPU_LOOPS_H
+
+extern "C" long time(long*) noexcept;
+
+#define NPU_LAMBDA __attribute__((always_inline))
+#define NPU_KERNEL extern "C"
+
+namespace npu {
+
+// Which lanes of a step count. A loop body is compiled once for each.
+struct Whole {
+  static constexpr int count = W;
+  NPU_INLINE Vec<bool> mask() const { return splat(true); }
+};
+struct Tail {
+  int count;
+  NPU_INLINE Vec<bool> mask() const { return first_lanes(count); }
+};
+
+template <class S> NPU_INLINE Value<S> get_if(bool wanted, const S* p) { return wanted ? get(p) : Value<S>(); }
+template <class S> NPU_INLINE auto load(const S* p, Whole) { return load(p); }
+template <class S> NPU_INLINE auto load(const S* p, Tail lanes) { return load(p, lanes.count); }
+template <class S, class V> NPU_INLINE void store(S* p, V v, Whole) { store(p, v); }
+template <class S, class V> NPU_INLINE void store(S* p, V v, Tail lanes) { store(p, v, lanes.count); }
+template <class V> NPU_INLINE V within(Whole, V inside, V) { return inside; }
+template <class V> NPU_INLINE V within(Tail lanes, V inside, V outside) { return op_where(lanes.mask(), inside, outside); }
+
+// Calls step(i, lanes, slot) over [begin, end), a vector at a time. Successive steps take turns over `Slots` slots,
+// so that a reduction can keep that many chains of dependent instructions going.
+template <int Slots, bool Ragged, class Step> NPU_INLINE void sweep(i64 begin, i64 end, Step step) {
+  i64 i = begin;
+  if constexpr (Slots > 1) {
+    for (; i + Slots * W <= end; i += Slots * W) {
+      NPU_UNROLL for (int slot = 0; slot < Slots; ++slot) step(i + slot * W, Whole{}, slot);
+    }
+  }
+  for (; i + W <= end; i += W) step(i, Whole{}, 0);
+  if constexpr (Ragged) {
+    if (i < end) step(i, Tail{int(end - i)}, 0);
+  }
+}
+
+template <class T> NPU_INLINE T checked(Context& ctx, int fault, T value, bool holds, T harmless) {
+  if (__builtin_expect(holds, true)) return value;
+  ctx.fail(fault);
+  return harmless;
+}
+
+template <class V, class Lanes>
+NPU_INLINE V checked(Context& ctx, int fault, V value, Vec<bool> holds, V harmless, Lanes lanes) {
+  if (__builtin_expect(any(op_and(op_not(holds), lanes.mask())), false)) ctx.fail(fault);
+  return op_where(holds, value, harmless);
+}
+
+NPU_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+NPU_INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
+NPU_INLINE i64 vectors(i64 elements) { return (elements + W - 1) / W; }
+
+// A reduction that is split over threads keeps this many partial results at most.
+constexpr int kMaxShares = 64;
+
+// The thread that owns a row of a scatter's destination. Neighbouring rows may share a cache line, so they go together.
+NPU_INLINE int owner(i64 row, int threads) { return int(u64(u32(row >> 3) * 0x9E3779B1u) * u64(threads) >> 32); }
+
+// Lets Ctrl-C end a loop: about once a second, Python's signal handlers run.
+class Interrupts {
+ public:
+  NPU_INLINE bool pending(Context& ctx) { return time(nullptr) != second_ && poll(ctx); }
+
+ private:
+  long second_ = time(nullptr);
+
+  __attribute__((noinline)) bool poll(Context& ctx) {
+    second_ = time(nullptr);
+    Services& s = *ctx.services;
+    int state = s.lock_python();
+    bool raised = s.run_signal_handlers() != 0;
+    if (raised) s.fetch_exception(&s.exception[0], &s.exception[1], &s.exception[2]);
+    s.unlock_python(state);
+    return raised;
+  }
+};
+
+}  // namespace npu
+
+using namespace npu;
+#endif

@@ -1,0 +1,43 @@
+"""The function that `torch.compile` calls, and the names that it goes by."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from npu_inductor import pipeline, recording
+from npu_inductor.errors import Error
+from npu_inductor.frontend import torch_api, tracing
+from npu_inductor.options import Options
+from npu_inductor.runtime import ascend
+from npu_inductor.runtime.executor import Executable
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    reports = recording.active()
+
+    def compile_graph(graph: fx.GraphModule, inference: bool) -> Executable:
+        with torch_api.outside_tracing():
+            plan, constants = pipeline.compile_graph(graph, parsed)
+            # A backward belongs to its forward's reports, even if they have closed since.
+            for report in {*reports, *recording.active()}:
+                report.add(plan)
+            return Executable(plan, constants)
+
+    try:
+        parsed = Options.parse(options, mode)
+        return tracing.compile_graphs(module, example_inputs, compile_graph)
+    except Error as error:
+        raise tracing.through_dynamo(error, backend) from error
+
+
+def register() -> None:
+    """Make `backend="npu"` mean this compiler, also where torch_npu has taken that name for its own."""
+    ascend.claim_backend(backend)
+    tracing.take_name("npu", backend)

@@ -1,0 +1,116 @@
+"""Ops that PyTorch runs for us: library calls, and eager ops with their reason."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from npu_inductor.errors import FallbackError
+from npu_inductor.frontend import tensors, torch_api
+from npu_inductor.frontend.builder import Builder
+from npu_inductor.frontend.scalars import Scope
+from npu_inductor.ir import nodes, sizes
+from npu_inductor.ir.buffers import Buffer, Opaque, View
+from npu_inductor.runtime.reasons import Reason, Unsupported
+
+_PLAIN_DATA = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def name_of(op: Any) -> str:
+    return f"higher_order.{op.name()}" if isinstance(op, torch_api.HigherOrderOperator) else str(op)
+
+
+def has_effect(op: Any) -> bool:
+    """Whether an op does more than return its results. For one that we do not know, assume so."""
+    if not isinstance(op, torch_api.OpOverload):
+        return True
+    schema = torch_api.schema(op)
+    known = op.namespace in ("aten", "prims")
+    return not known or schema.is_mutable or not schema.returns or torch.Tag.nondeterministic_seeded in op.tags
+
+
+def emit(
+    b: Builder, scope: Scope, op: Any, args: Any, kwargs: Any, traced_args: Any, traced: Any, why: Unsupported | None
+) -> Any:
+    """Call `op` as eager would. `traced_args` is the pair of traced positional and keyword arguments."""
+    written = _written(op, args, kwargs)
+
+    def prepare(value: Any, traced_value: Any) -> Any:
+        if isinstance(value, View):
+            return value if value in written else tensors.conform(b, scope, value, traced_value)
+        is_data = isinstance(value, (*_PLAIN_DATA, Opaque, torch_api.OpOverload)) or not sizes.is_static(value)
+        return value if is_data else tensors.constant(b, value)
+
+    args, kwargs = tensors.map_nest(prepare, (args, kwargs), traced_args)
+    name = name_of(op)
+    if not isinstance(op, torch_api.OpOverload | torch_api.HigherOrderOperator):
+        name, args = "python.call", (tensors.constant(b, op), *args)
+
+    in_place = bool(written) and any(result.alias_info for result in torch_api.schema(op).returns)
+    results, bindings = (None, []) if in_place else tensors.receive(b, scope, traced)
+    step = nodes.Call(
+        name,
+        args,
+        kwargs,
+        results,
+        b.origin,
+        why.reason if why else None,
+        why.detail if why else "",
+        tuple(bindings),
+        tuple(value.buffer if isinstance(value, View) else value for value in written),
+        has_effect=why is not None and has_effect(op),
+        aliases=getattr(op, "is_view", False),
+        by_cpu=why is not None and why.reason is Reason.OLD_CANN,
+        is_library=why is None,
+    )
+    b.steps.append(step)
+    for holder, value in zip(tensors.leaves(results), tensors.leaves(traced)):
+        if isinstance(holder, sizes.Symbol):
+            expect(b, scope, holder, value)
+    if in_place:
+        return tuple(written) if isinstance(traced, tuple | list) else written[0]
+    return tensors.map_nest(tensors.as_value, results)
+
+
+def expect(b: Builder, scope: Scope, symbol: sizes.Symbol, traced: Any) -> None:
+    """Tracing may have replaced a scalar that depends on data by what the user promised of it. Hold them to that."""
+    if symbol.kind_of is int and not scope.unbound(traced) and (promised := scope.convert(traced)) != symbol:
+        message = f"a value read from a tensor is not {torch_api.expression(traced)}, as the graph assumes"
+        b.steps.append(nodes.Assert(sizes.apply("eq", symbol, promised), message, b.origin))
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    if not isinstance(op, torch_api.OpOverload):
+        return []
+    written = []
+    for position, argument in enumerate(torch_api.schema(op).arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            written += tensors.leaves(args[position] if position < len(args) else kwargs.get(argument.name))
+    return [value for value in written if value is not None]
+
+
+def move(b: Builder, view: View, dtype: torch.dtype) -> View:
+    """A 0-d tensor as the kernels can use it: on their device, and in a type that they have."""
+    moved: Buffer = b.new(dtype, ()).buffer
+    b.steps.append(
+        nodes.Call("aten._to_copy.default", (view,), {"dtype": dtype, "device": moved.device}, moved, b.origin)
+    )
+    return moved.whole
+
+
+def review(program: nodes.Program, allowed: bool) -> None:
+    """Refuse the eager ops of a finished program if they are not allowed, and warn of those that cost a trip to the CPU."""
+    for step in nodes.all_steps(program.steps):
+        if isinstance(step, nodes.Call) and step.reason:
+            where = f" at {step.origin.location}" if step.origin.location else ""
+            why = step.reason.explain(step.detail)
+            if not allowed:
+                raise FallbackError(
+                    f'{step.origin.op}{where} would run eagerly, as {why}; the option fallback is "error"'
+                )
+            if step.by_cpu and step.detail not in _warned:
+                _warned.add(step.detail)
+                warnings.warn(f"{step.origin.op}{where} runs on the CPU, as {why}. {step.reason.advice}", stacklevel=1)
+
+
+_warned: set[str] = set()

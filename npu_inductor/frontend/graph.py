@@ -1,0 +1,153 @@
+"""Walks a functional ATen graph and lowers it, node by node, into a program."""
+
+import operator
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from npu_inductor.errors import Error, InternalError, LimitError
+from npu_inductor.frontend import calls, control_flow, tensors, torch_api
+from npu_inductor.frontend.builder import Builder
+from npu_inductor.frontend.partition import Partitioner
+from npu_inductor.frontend.scalars import CONDITIONS, Scope
+from npu_inductor.ir import nodes, sizes
+from npu_inductor.ir.buffers import Buffer, View
+from npu_inductor.ir.kernel import Origin
+from npu_inductor.options import Options
+from npu_inductor.runtime.reasons import Unsupported
+from npu_inductor.targets.base import Target
+
+aten = torch.ops.aten
+
+MAX_NESTING = 18  # Python, which runs plans, compiles no more than 20 nested loops
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?!\s*File ")(.*)|File "(.*)", line (\d+)')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Facts that tracing has already checked, or that come again as `_assert_scalar`.
+_IGNORED = (
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+
+
+def lower(module: fx.GraphModule, target: Target, options: Options) -> nodes.Program:
+    """Every node of the graph must carry its traced value."""
+    b = Builder(target, options)
+    scope = Scope(b.symbol)
+    traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    inputs, b.bindings = tensors.receive(b, scope, traced)
+    inputs = tuple(b.opaque() if holder is None else holder for holder in inputs)
+    b.inputs = {holder for holder in inputs if isinstance(holder, Buffer)}
+    lowering = GraphLowering(b, scope, Origin(""), 0)
+    values = lowering.run(module, [tensors.as_value(holder) for holder in inputs])
+    b.origin = Origin("output")
+    returned = tensors.leaves(_traced(module.graph.output_node().args[0]))
+    outputs = tuple(tensors.conform(b, scope, value, wanted) for value, wanted in zip(values, returned))
+    return nodes.Program(inputs, tuple(b.bindings), tuple(b.steps), outputs, b.constants)
+
+
+class GraphLowering:
+    """Lowers one graph or subgraph into the builder's current region."""
+
+    def __init__(self, builder: Builder, scope: Scope, caller: Origin, depth: int) -> None:
+        self.b, self.scope, self.caller, self.depth = builder, scope, caller, depth
+        self.partitioner = Partitioner(builder, scope)
+
+    def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        env: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                value = operator.attrgetter(node.target)(module)
+                env[node] = tensors.constant(self.b, value) if isinstance(value, torch.Tensor) else value
+                if isinstance(value, torch.Tensor):
+                    node.meta.setdefault("val", value)
+                else:
+                    node.meta["val"] = value
+            elif node.op == "call_function":
+                origin = self.b.origin = _origin(node, self.caller)
+                try:
+                    env[node] = self._call(node, *_resolve((node.args, node.kwargs), env.__getitem__))
+                except Error:
+                    raise
+                except Exception as error:
+                    place = f" at {origin.location}" if origin.location else ""
+                    raise InternalError(f"lowering {origin.op}{place} failed: {error!r}") from error
+        return tuple(tensors.leaves(_resolve(module.graph.output_node().args[0], env.__getitem__)))
+
+    def inline(self, module: fx.GraphModule, operands: Sequence[Any], rebound: int = 0) -> tuple[Any, ...]:
+        """Lower a subgraph in a scope of its own. Scalars among its first `rebound` operands change between runs."""
+        if self.depth >= MAX_NESTING:
+            raise LimitError(f"control flow at {self.b.origin.location} is nested more than {MAX_NESTING} deep")
+        scope = self.scope.copy()
+        for position, (node, operand) in enumerate(zip(module.graph.find_nodes(op="placeholder"), operands)):
+            traced = node.meta.get("val")
+            if isinstance(operand, View):
+                for wanted, actual in zip((*traced.shape, *traced.stride()), (*operand.shape, *operand.strides)):
+                    scope.bind(wanted, actual)
+            elif isinstance(traced, torch_api.SYMBOLIC):
+                scope.bind(traced, operand, again=position < rebound)
+        return GraphLowering(self.b, scope, self.b.origin, self.depth + 1).run(module, operands)
+
+    def read_scalar(self, view: Any, symbol: sizes.Symbol) -> sizes.Symbol:
+        self.b.steps.append(nodes.Assign(symbol, view, self.b.origin))
+        usable = isinstance(view, View) and (view.dtype != torch.float64 or self.b.target.has_fp64)
+        if usable and view.buffer.device == self.b.target.device:
+            self.b.sources[symbol] = View(view.buffer, view.dtype, (), (), view.offset)
+        return symbol
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        op: Any = node.target
+        traced = node.meta.get("val")
+        if op is operator.getitem:
+            return args[0][args[1]]
+        if op in _IGNORED:
+            return None
+        if op is aten._assert_scalar.default:
+            if args[0] is not True:
+                self.b.steps.append(nodes.Assert(args[0], args[1], self.b.origin))
+            return None
+        if op is aten._local_scalar_dense.default and not isinstance(traced, complex):
+            self.scope.bind(traced, symbol := self.read_scalar(args[0], self.scope.fresh(traced)))
+            calls.expect(self.b, self.scope, symbol, traced)
+            return symbol
+        if op in CONDITIONS:
+            return CONDITIONS[op](*args)
+        if isinstance(traced, torch_api.SYMBOLIC) or (isinstance(traced, int | float) and _only_describes(op)):
+            try:
+                return self.scope.convert(traced)
+            except Unsupported:  # it depends on data, so the op must run
+                pass
+        if handler := control_flow.HANDLERS.get(calls.name_of(op)):
+            return handler(self, traced, *args, **kwargs)
+        traced_args = _traced((node.args, node.kwargs))
+        if calls.name_of(op) == "higher_order.auto_functionalized_v2":
+            if handler := control_flow.HANDLERS.get(calls.name_of(args[0])):
+                return control_flow.mutating(self, traced, handler, kwargs, traced_args[1])
+        return self.partitioner.lower(op, args, kwargs, traced_args, traced)
+
+
+def _only_describes(op: Any) -> bool:
+    return not isinstance(op, torch_api.OpOverload) or op.name().startswith("aten::sym_")
+
+
+def _resolve(nest: Any, lookup: Any) -> Any:
+    return tensors.map_nest(lambda leaf: lookup(leaf) if isinstance(leaf, fx.Node) else leaf, nest)
+
+
+def _traced(nest: Any) -> Any:
+    """Decompositions expect lists where the graph has them."""
+    return fx.map_arg(nest, lambda node: node.meta.get("val"))
+
+
+def _origin(node: fx.Node, caller: Origin) -> Origin:
+    """The op, and the innermost frame outside torch that led to it."""
+    wrapped = (arg for arg in node.args[:2] if isinstance(arg, torch_api.OpOverload | torch_api.HigherOrderOperator))
+    op = calls.name_of(next(wrapped, node.target))
+    for file, line, code, bare_file, bare_line in reversed(_FRAME.findall(node.meta.get("stack_trace") or "")):
+        if not (file or bare_file).startswith((_TORCH, "<eval_with_key>")):
+            return Origin(op, f"{file or bare_file}:{line or bare_line}", code.strip(), node.name)
+    return Origin(op, caller.location, caller.code, node.name)

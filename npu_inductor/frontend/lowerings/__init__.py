@@ -1,0 +1,16 @@
+"""How each op becomes kernels. Importing a module here registers its lowerings."""
+
+from npu_inductor.frontend.lowerings import (  # noqa: F401
+    activations,
+    creation,
+    indexing,
+    movement,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    scatter,
+)
+from npu_inductor.frontend.lowerings.registry import LIBRARY, find_lowering
+
+__all__ = ["LIBRARY", "find_lowering"]

@@ -1,0 +1,73 @@
+"""Ops that make a tensor from nothing, or as a copy."""
+
+from typing import Any
+
+import torch
+
+from npu_inductor.frontend.builder import Builder
+from npu_inductor.frontend.lowerings.pointwise import each
+from npu_inductor.frontend.lowerings.registry import lowering
+from npu_inductor.ir import sizes
+from npu_inductor.ir.buffers import View
+from npu_inductor.ir.scalar_ops import F32, F64, I64
+from npu_inductor.ir.sizes import Scalar
+from npu_inductor.ir.values import cast
+from npu_inductor.runtime.reasons import Reason, Unsupported
+
+
+def _filled(b: Builder, value: View | Scalar, options: dict[str, Any]) -> View:
+    if options.get("pin_memory"):
+        raise Unsupported(Reason.ARGUMENTS, "pinned memory")
+    return b.copy(b.result(), value)
+
+
+@lowering("zeros", "zeros_like", "new_zeros", "zero", "prims.empty_strided", "prims.empty_permuted")
+@lowering("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
+def zeros(b: Builder, *args: Any, **options: Any) -> View:
+    return _filled(b, 0, options)
+
+
+@lowering("ones", "ones_like", "new_ones")
+def ones(b: Builder, *args: Any, **options: Any) -> View:
+    return _filled(b, 1, options)
+
+
+@lowering("full", "full_like", "new_full", "fill", "prims.fill", "scalar_tensor", "prims.scalar_tensor")
+def full(b: Builder, *args: Any, **options: Any) -> View:
+    return _filled(b, args[-1], options)
+
+
+@lowering("clone", "_to_copy", "lift_fresh_copy", "prims.clone", "prims.convert_element_type")
+def clone(b: Builder, x: View, *args: Any, **options: Any) -> View:
+    return _filled(b, x, options)
+
+
+@lowering("copy")
+def copy(b: Builder, like: View, source: View, non_blocking: bool = False) -> View:
+    return b.copy(b.result(), source)
+
+
+@lowering("copy_.default", "prims.copy_to.default")
+def copy_into(b: Builder, destination: View, source: View, non_blocking: bool = False) -> View:
+    if any(stride == 0 and size != 1 for size, stride in zip(destination.shape, destination.strides)):
+        raise Unsupported(Reason.ARGUMENTS, "its destination overlaps itself")
+    return b.copy(destination, source)
+
+
+def _ramp(b: Builder, start: Scalar, step: Scalar) -> View:
+    if sizes.kind(start) is not float and sizes.kind(step) is not float:
+        return each(b, lambda at: at.position((0, step), offset=start))
+    if not b.out.dtype.is_floating_point:
+        raise Unsupported(Reason.ARGUMENTS, "a fractional start or step for integers")
+    wide: torch.dtype = F64 if b.target.has_fp64 else F32
+    return each(b, lambda at: at.read(start, wide) + at.read(step, wide) * cast(at.position((0, 1), dtype=I64), wide))
+
+
+@lowering("arange")
+def arange(b: Builder, *bounds: Scalar, **options: Any) -> View:
+    return _ramp(b, bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1)
+
+
+@lowering("prims.iota")
+def iota(b: Builder, length: Scalar, *, start: Scalar, step: Scalar, **options: Any) -> View:
+    return _ramp(b, start, step)

@@ -1,0 +1,99 @@
+"""Ops that only move elements about: joining, padding, flipping and writing into a part."""
+
+import functools
+from collections.abc import Sequence
+
+from npu_inductor.frontend import views
+from npu_inductor.frontend.builder import Builder, Loop
+from npu_inductor.frontend.lowerings.pointwise import each
+from npu_inductor.frontend.lowerings.registry import lowering
+from npu_inductor.ir import sizes
+from npu_inductor.ir.buffers import View
+from npu_inductor.ir.scalar_ops import I32, I64
+from npu_inductor.ir.sizes import Scalar, Size
+from npu_inductor.ir.values import Value, where
+
+
+def coordinate(at: Loop, *terms: tuple[int, Size], offset: Size = 0) -> Value:
+    """A position, in 32 bits if it provably fits."""
+    reach = sum(max(map(abs, sizes.bounds(sizes.normal(at.shape[dim] * factor)))) for dim, factor in terms)
+    fits = reach + max(map(abs, sizes.bounds(sizes.normal(offset)))) < 2**30
+    return at.position(*terms, offset=offset, dtype=I32 if fits else I64)
+
+
+def all_of(conditions: Sequence[Value]) -> Value | None:
+    return functools.reduce(Value.__and__, conditions) if conditions else None
+
+
+@lowering("cat", "prims.cat")
+def cat(b: Builder, parts: Sequence[View], dim: int = 0) -> View:
+    """One kernel a part, so that each part's producer writes straight into the result."""
+    out, start = b.result(), 0
+    dim %= out.rank
+    for part in parts:
+        if 0 not in part.shape:
+            b.copy(out.narrow(dim, start, part.shape[dim]), part)
+            start += part.shape[dim]
+    return out
+
+
+@lowering("constant_pad_nd")
+def constant_pad(b: Builder, x: View, pad: Sequence[Size], value: Scalar = 0) -> View:
+    def compute(at: Loop) -> Value:
+        source, inside = x, []
+        for pair in range(len(pad) // 2):
+            dim, before, after = x.rank - 1 - pair, pad[2 * pair], pad[2 * pair + 1]
+            place = coordinate(at, (dim, 1), offset=-before)
+            if not sizes.known_le(before, 0):
+                inside.append(place >= 0)
+            if not sizes.known_le(after, 0):
+                inside.append(place < x.shape[dim])
+            source = source.narrow(dim, -before, at.shape[dim])
+        mask = all_of(inside)
+        return at.load(source) if mask is None else where(mask, at.load(source, mask=mask), at.read(value, x.dtype))
+
+    return each(b, compute)
+
+
+@lowering("flip", "prims.rev")
+def flip(b: Builder, x: View, dims: Sequence[int]) -> View:
+    for dim in dims if x.rank else ():
+        x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
+    return b.copy(b.result(), x)
+
+
+@lowering("repeat")
+def repeat(b: Builder, x: View, repeats: Sequence[Size]) -> View:
+    out = tiles = b.result()
+    x = x.expand((1,) * (len(repeats) - x.rank) + x.shape)
+    for dim in reversed(range(x.rank)):
+        tiles = tiles.unflatten(dim, repeats[dim], x.shape[dim])
+        x = x.unsqueeze(dim)
+    b.copy(tiles, x)
+    return out
+
+
+@lowering("slice_scatter")
+def slice_scatter(
+    b: Builder, x: View | Scalar, source: View, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
+) -> View:
+    out = b.copy(b.result(), x)
+    b.copy(views.sliced(out, dim, start, end, step, length=source.shape[dim]), source)
+    return out
+
+
+@lowering("select_scatter")
+def select_scatter(b: Builder, x: View | Scalar, source: View, dim: int, index: Size) -> View:
+    out = b.copy(b.result(), x)
+    b.copy(views.selected(b, out, dim, index), source)
+    return out
+
+
+@lowering("slice_backward")
+def slice_backward(b: Builder, grad: View, shape: Sequence[Size], dim: int, start: Size, end: Size, step: Size) -> View:
+    return slice_scatter(b, 0, grad, dim, start, end, step)
+
+
+@lowering("select_backward")
+def select_backward(b: Builder, grad: View, shape: Sequence[Size], dim: int, index: Size) -> View:
+    return select_scatter(b, 0, grad, dim, index)

@@ -1,0 +1,301 @@
+"""Arithmetic, comparisons and logic, with eager's promotion and eager's points of rounding.
+
+Operands are first converted to their common type, so a scalar beside an fp16 tensor is rounded to fp16. Only where
+eager reads a scalar at full precision (the second operand of a product or quotient) do we.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_inductor.frontend.builder import Builder, Loop
+from npu_inductor.frontend.lowerings.registry import lowering
+from npu_inductor.ir import sizes
+from npu_inductor.ir.buffers import View
+from npu_inductor.ir.scalar_ops import BOOL, F32, I32, I64, STORAGE
+from npu_inductor.ir.values import Const, Op, Value, cast, op, where
+from npu_inductor.runtime.reasons import Reason, Unsupported
+
+Operand = Any  # a view or a scalar
+
+
+def common_type(*operands: Operand) -> torch.dtype:
+    """Tensors with dims outrank 0-d ones, which outrank numbers. A lower rank counts only if its kind is higher."""
+
+    def kind(dtype: torch.dtype) -> int:
+        return 2 if dtype.is_floating_point else int(dtype != BOOL)
+
+    defaults = {bool: BOOL, int: I64, float: torch.get_default_dtype()}
+    ranks: tuple[list[torch.dtype], ...] = ([], [], [])
+    for operand in operands:
+        if isinstance(operand, View):
+            ranks[0 if operand.rank else 1].append(operand.dtype)
+        else:
+            ranks[2].append(defaults[sizes.kind(operand)])
+    return max((functools.reduce(torch.promote_types, rank) for rank in ranks if rank), key=kind)
+
+
+def each(b: Builder, compute: Callable[[Loop], Value]) -> View:
+    """The op's result, computed element by element."""
+    out = b.result()
+    with b.loop(out.shape) as at:
+        at.store(out, compute(at))
+    return out
+
+
+def elementwise(
+    b: Builder, function: Callable[..., Value], *operands: Operand, dtype: torch.dtype | None = None
+) -> View:
+    """Apply a function to operands converted to `dtype`, by default the result's."""
+    return each(b, lambda at: function(*(at.read(operand, dtype or b.out.dtype) for operand in operands)))
+
+
+def precise(at: Loop, scalar: Operand, dtype: torch.dtype) -> Value:
+    """A scalar argument, such as a slope, that eager keeps in fp32 beside half-precision tensors."""
+    return at.read(scalar, STORAGE[dtype][0] if dtype.is_floating_point else dtype)
+
+
+def _second(at: Loop, operand: Operand, dtype: torch.dtype) -> Value:
+    single = not isinstance(operand, View) or not operand.index.axes
+    return precise(at, operand, dtype) if single else at.read(operand, dtype)
+
+
+def is_nan(x: Value) -> Value:
+    return x.ne(x) if x.dtype.is_floating_point else Const(False, BOOL)
+
+
+def combine(name: str, a: Value, b: Value) -> Value:
+    """`add`, `mul`, `minimum` or `maximum`, on bools too."""
+    return op(combiner_for(name, a.dtype), a, b)
+
+
+def combiner_for(name: str, dtype: torch.dtype) -> str:
+    return name if dtype != BOOL else "or" if name in ("add", "maximum", "or") else "and"
+
+
+def _simple(function: Callable[..., Value], *names: str) -> None:
+    lowering(*names)(lambda b, *operands: elementwise(b, function, *operands))
+
+
+def _unless_integer(name: str) -> Callable[[Value], Value]:
+    return lambda x: op(name, x) if x.dtype.is_floating_point else x
+
+
+def _sign(x: Value) -> Value:
+    return x if x.dtype == BOOL else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: where(is_nan(a), b, where(is_nan(b), a, combine(name, a, b)))
+
+
+for _name in (
+    *("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "atan2", "hypot", "copysign", "neg"),
+):
+    _simple(functools.partial(op, _name), _name, f"prims.{_name}")
+for _name in ("floor", "ceil", "trunc"):
+    _simple(_unless_integer(_name), _name, f"prims.{_name}")
+for _name in ("and", "or", "xor", "not"):
+    _simple(
+        functools.partial(op, _name), f"bitwise_{_name}", f"prims.bitwise_{_name}", f"logical_{_name}", f"__{_name}__"
+    )
+for _name in ("minimum", "maximum"):
+    _simple(functools.partial(combine, _name), _name, f"prims.{_name}", f"{_name[:3]}.other")
+    _simple(_ignoring_nan(_name), f"f{_name[:3]}", f"prims.f{_name[:3]}")
+_simple(_unless_integer("round"), "round.default", "prims.round")
+_simple(functools.partial(op, "shl"), "bitwise_left_shift", "__lshift__", "prims.shift_left")
+_simple(functools.partial(op, "shr"), "bitwise_right_shift", "__rshift__", "prims.shift_right_arithmetic")
+_simple(abs, "abs", "prims.abs")
+_simple(_sign, "sign", "sgn", "prims.sign")
+_simple(lambda x: 1 / x, "reciprocal", "prims.reciprocal")
+_simple(lambda x: 1 / op("sqrt", x), "rsqrt", "prims.rsqrt")
+_simple(lambda x: x - op("trunc", x), "frac")
+
+
+def _predicate(function: Callable[..., Value], *names: str) -> None:
+    lowering(*names)(lambda b, *operands: elementwise(b, function, *operands, dtype=common_type(*operands)))
+
+
+def _ordering(name: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: op(name, cast(a, I32), cast(b, I32)) if a.dtype == BOOL else op(name, a, b)
+
+
+def _sign_bit(x: Value) -> Value:
+    if x.dtype.is_floating_point:
+        return Op("bitcast", I32 if x.dtype == F32 else I64, (x,)) < 0
+    return cast(x, I32) < 0 if x.dtype == BOOL else x < 0
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _predicate(_ordering(_name), _name, f"prims.{_name}")
+_predicate(is_nan, "isnan")
+_predicate(lambda x: abs(x).eq(math.inf) if x.dtype.is_floating_point else Const(False, BOOL), "isinf")
+_predicate(lambda x: abs(x) < math.inf if x.dtype.is_floating_point else Const(True, BOOL), "prims.isfinite")
+_predicate(_sign_bit, "signbit", "prims.signbit")
+
+
+@lowering("nextafter", "prims.nextafter")
+def nextafter(b: Builder, x: View, toward: View) -> View:
+    if STORAGE[b.out.dtype][1]:
+        raise Unsupported(Reason.ARGUMENTS, "half precision")
+    return elementwise(b, functools.partial(op, "nextafter"), x, toward)
+
+
+def _add_scaled(x: Value, y: Value, alpha: Value) -> Value:
+    if x.dtype == BOOL:
+        return x | (y & alpha)
+    return op("fma", y, alpha, x) if x.dtype.is_floating_point else x + y * alpha
+
+
+@lowering("add", "prims.add")
+def add(b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> View:
+    if alpha == 1:
+        return elementwise(b, functools.partial(combine, "add"), x, y)
+    return elementwise(b, _add_scaled, x, y, alpha)
+
+
+@lowering("sub", "prims.sub")
+def sub(b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> View:
+    return elementwise(b, Value.__sub__, x, y) if alpha == 1 else elementwise(b, _add_scaled, x, y, -alpha)
+
+
+@lowering("rsub")
+def rsub(b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> View:
+    return sub(b, y, x, alpha)
+
+
+@lowering("mul", "prims.mul")
+def mul(b: Builder, x: Operand, y: Operand) -> View:
+    return each(b, lambda at: combine("mul", at.read(x, b.out.dtype), _second(at, y, b.out.dtype)))
+
+
+def _divisor(at: Loop, value: Value) -> Value:
+    if isinstance(value, Const) and sizes.is_static(value.value) and value.value != 0:
+        return value
+    return at.check(value, value.ne(0), 1, "ZeroDivisionError")
+
+
+def _signs_differ(remainder: Value, divisor: Value) -> Value:
+    return remainder.ne(0) & (divisor < 0).ne(remainder < 0)
+
+
+def _floor_quotient(x: Value, y: Value) -> Value:
+    """Python's `//`. Flooring `x / y` would be wrong where that rounds up to an integer."""
+    remainder = op("fmod", x, y)
+    quotient = (x - remainder) / y
+    quotient = where(_signs_differ(remainder, y), quotient - 1, quotient)
+    floored = op("floor", quotient)
+    floored = where(quotient - floored > 0.5, floored + 1, floored)
+    return where(y.eq(0), x / y, where(quotient.eq(0), op("copysign", 0.0, x / y), floored))
+
+
+@lowering("div", "true_divide")
+def div(b: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> View:
+    def compute(at: Loop) -> Value:
+        dividend, divisor = at.read(x, b.out.dtype), _second(at, y, b.out.dtype)
+        if not b.out.dtype.is_floating_point:
+            return op(f"{rounding_mode}div", dividend, _divisor(at, divisor))
+        if rounding_mode == "floor":
+            return _floor_quotient(dividend, divisor)
+        quotient = dividend / divisor
+        if rounding_mode and isinstance(y, View) and y.index.axes:
+            quotient = cast(quotient, b.out.dtype)
+        return op("trunc", quotient) if rounding_mode else quotient
+
+    return each(b, compute)
+
+
+lowering("floor_divide")(functools.partial(div, rounding_mode="floor"))
+lowering("prims.div")(lambda b, x, y: div(b, x, y, rounding_mode=None if b.out.dtype.is_floating_point else "trunc"))
+
+
+def _modulo(b: Builder, x: Operand, y: Operand, floored: bool) -> View:
+    def compute(at: Loop) -> Value:
+        dividend, divisor = at.read(x, b.out.dtype), at.read(y, b.out.dtype)
+        if not b.out.dtype.is_floating_point:
+            return op("mod" if floored else "fmod", dividend, _divisor(at, divisor))
+        remainder = op("fmod", dividend, divisor)
+        return where(_signs_differ(remainder, divisor), remainder + divisor, remainder) if floored else remainder
+
+    return each(b, compute)
+
+
+lowering("remainder", "prims.remainder")(functools.partial(_modulo, floored=True))
+lowering("fmod", "prims.fmod")(functools.partial(_modulo, floored=False))
+
+# The exponents that eager treats apart. Their results differ from pow's at -0.0 and -inf.
+_POWERS: dict[float, Callable[[Value], Value]] = {
+    0: lambda x: Const(1, x.dtype),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: op("sqrt", x),
+    -0.5: lambda x: 1 / op("sqrt", x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@lowering("pow", "prims.pow")
+def power(b: Builder, base: Operand, exponent: Operand) -> View:
+    number = isinstance(exponent, int | float)
+    if b.out.dtype == BOOL or (number and exponent < 0 and not b.out.dtype.is_floating_point):
+        raise Unsupported(Reason.ARGUMENTS, "a power of bools, or a negative power of integers")
+    if number and exponent in _POWERS:
+        return elementwise(b, _POWERS[exponent], base)
+    return elementwise(b, functools.partial(op, "pow"), base, exponent)
+
+
+@lowering("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", "prims.where")
+def select(b: Builder, condition: View, x: Operand, y: Operand) -> View:
+    return each(b, lambda at: where(at.read(condition, BOOL), at.read(x, b.out.dtype), at.read(y, b.out.dtype)))
+
+
+@lowering("masked_fill")
+def masked_fill(b: Builder, x: View, mask: View, value: Operand) -> View:
+    return select(b, mask, value, x)
+
+
+@lowering("clamp", "clamp_min")
+def clamp(b: Builder, x: View, min: Operand = None, max: Operand = None) -> View:
+    def compute(at: Loop) -> Value:
+        value = at.read(x, b.out.dtype)
+        for bound, beyond, name in ((min, "lt", "maximum"), (max, "gt", "minimum")):
+            if bound is not None:
+                limit = at.read(bound, b.out.dtype)
+                ordinary = isinstance(bound, int | float) and not math.isnan(bound) and value.dtype != BOOL
+                value = where(op(beyond, value, limit), limit, value) if ordinary else combine(name, value, limit)
+        return value
+
+    return each(b, compute)
+
+
+lowering("clamp_max")(lambda b, x, max: clamp(b, x, None, max))
+
+
+@lowering("addcmul")
+def addcmul(b: Builder, x: View, y: View, z: View, *, value: Operand = 1) -> View:
+    dtype = b.out.dtype
+    return each(b, lambda at: at.read(x, dtype) + precise(at, value, dtype) * at.read(y, dtype) * at.read(z, dtype))
+
+
+@lowering("addcdiv")
+def addcdiv(b: Builder, x: View, y: View, z: View, *, value: Operand = 1) -> View:
+    dtype = b.out.dtype
+    return each(b, lambda at: at.read(x, dtype) + precise(at, value, dtype) * at.read(y, dtype) / at.read(z, dtype))
+
+
+@lowering("lerp")
+def lerp(b: Builder, start: View, end: View, weight: Operand) -> View:
+    def compute(at: Loop) -> Value:
+        dtype = b.out.dtype
+        low, high = at.read(start, dtype), at.read(end, dtype)
+        share = at.read(weight, dtype) if isinstance(weight, View) else precise(at, weight, dtype)
+        near = abs(share) < 0.5
+        return op("fma", where(near, share, share - 1), high - low, where(near, low, high))
+
+    return each(b, compute)

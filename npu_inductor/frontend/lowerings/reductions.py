@@ -1,0 +1,150 @@
+"""Reductions and scans. An arg-reduction is two plain ones: the extreme, and then the first place that holds it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from npu_inductor.frontend.builder import Builder, Loop
+from npu_inductor.frontend.lowerings.movement import coordinate
+from npu_inductor.frontend.lowerings.pointwise import combiner_for, is_nan
+from npu_inductor.frontend.lowerings.registry import lowering
+from npu_inductor.ir import sizes
+from npu_inductor.ir.buffers import View
+from npu_inductor.ir.scalar_ops import BOOL, F32, F64, I32, I64, identity
+from npu_inductor.ir.sizes import Scalar, Size
+from npu_inductor.ir.values import Const, Op, Reduce, Scan, Value, cast, op, where
+
+Dims = int | Sequence[int] | None
+
+
+def reduced_dims(x: View, dims: Dims) -> list[int]:
+    """None and an empty list both mean all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return sorted(dim % x.rank for dim in listed) if x.rank else []
+
+
+def reduce(name: str, value: Value) -> Value:
+    return Reduce(combiner_for(name, value.dtype), value)
+
+
+def reduction(b: Builder, x: View, dims: Dims, compute: Callable[[Loop, list[int]], Any]) -> Any:
+    """The op's results, each computed once for every row of `x` along `dims`."""
+    inner = reduced_dims(x, dims)
+    single = hasattr(b.out, "dtype")
+    outs = [b.result()] if single else [b.result(k) for k in range(len(b.out))]
+    with b.loop(x.shape or (1,), inner or [0]) as at:
+        values = compute(at, inner)
+        for out, value in zip(outs, [values] if single else values):
+            for dim in inner if out.rank < x.rank else ():
+                out = out.unsqueeze(dim)
+            at.store(out, value)
+    return outs[0] if single else tuple(outs)
+
+
+def _count(x: View, dims: Sequence[int]) -> Size:
+    return sizes.product(x.shape[dim] for dim in dims)
+
+
+def _plain(name: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **dtype: Any) -> View:
+    return reduction(b, x, dim, lambda at, _: reduce(name, at.read(x, b.out.dtype)))
+
+
+lowering("sum", "prims.sum")(functools.partial(_plain, "add"))
+lowering("prod", "prims.prod")(functools.partial(_plain, "mul"))
+lowering("amax", "max.default", "prims.amax")(functools.partial(_plain, "maximum"))
+lowering("amin", "min.default", "prims.amin")(functools.partial(_plain, "minimum"))
+
+
+def _truth(name: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False) -> View:
+    if dim == ():  # unlike the others, these two then reduce nothing
+        x, dim = x.unsqueeze(0), 0
+    return reduction(b, x, dim, lambda at, _: Reduce(name, at.read(x, BOOL)))
+
+
+lowering("any")(functools.partial(_truth, "or"))
+lowering("all")(functools.partial(_truth, "and"))
+
+
+@lowering("mean")
+def mean(b: Builder, x: View, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> View:
+    wide = F64 if b.out.dtype == F64 else F32
+    return reduction(b, x, dim, lambda at, dims: Reduce("add", at.read(x, wide)) / _count(x, dims))
+
+
+def _extreme(name: str, at: Loop, x: View, dims: list[int]) -> tuple[Value, Value]:
+    value = at.load(x)
+    best = reduce(name, value)
+    place = coordinate(at, *zip(dims, sizes.contiguous_strides([x.shape[dim] for dim in dims])))
+    return best, Reduce("minimum", where(value.eq(best) | is_nan(value), place, identity("minimum", place.dtype)))
+
+
+def _with_place(name: str, b: Builder, x: View, dim: int, keepdim: bool = False) -> tuple[View, View]:
+    return reduction(b, x, dim, lambda at, dims: _extreme(name, at, x, dims))
+
+
+def _place(name: str, b: Builder, x: View, dim: int | None = None, keepdim: bool = False) -> View:
+    return reduction(b, x, dim, lambda at, dims: _extreme(name, at, x, dims)[1])
+
+
+for _name in ("maximum", "minimum"):
+    lowering(f"{_name[:3]}.dim")(functools.partial(_with_place, _name))
+    lowering(f"arg{_name[:3]}")(functools.partial(_place, _name))
+
+
+def _spread(at: Loop, x: View, dims: list[int], correction: Scalar | None) -> tuple[Value, Value, Value]:
+    """The mean, and the variance as a value and a scale whose square multiplies it.
+
+    Eager works in doubles, so neither a large mean nor squares past fp32's range may cost accuracy.
+    """
+    count = _count(x, dims)
+    freedom = sizes.apply("max", count - (1 if correction is None else correction), 0)
+    value = at.load(x)
+    if value.dtype == F32 and at.builder.target.has_fp64 and sizes.known_le(1, count):
+        # One sweep. Measured from a sample, the cancellation is at most `count`-fold, which doubles absorb.
+        first = functools.reduce(lambda view, dim: view.narrow(dim, 0, 1), dims, x)
+        shift = at.read(first, F64)
+        shift = where(abs(shift) < float("inf"), shift, 0)
+        distance = cast(value, F64) - shift
+        total, squares = Reduce("add", distance), Reduce("add", distance * distance)
+        variance = op("maximum", squares - total * total / count, 0) / freedom
+        return shift + total / count, variance, Const(1, F64)
+    centre = Reduce("add", value) / count
+    # A power of two near the largest magnitude, so that scaling is exact.
+    bits = Op("bitcast", I32 if value.dtype == F32 else I64, (op("maximum", Reduce("maximum", abs(value)), 1),))
+    scale = Op("bitcast", value.dtype, (bits & (0x7F800000 if value.dtype == F32 else 0x7FF << 52),))
+    scale = op("minimum", scale, 2.0**126 if value.dtype == F32 else 1)
+    distance = (value - centre) * (1 / scale)
+    total, squares = Reduce("add", distance), Reduce("add", distance * distance)
+    return centre, op("maximum", squares - total * total / count, 0) / freedom, scale
+
+
+def _variance(
+    root: bool, b: Builder, x: View, dim: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False
+) -> Any:
+    def compute(at: Loop, dims: list[int]) -> Any:
+        centre, variance, scale = _spread(at, x, dims, correction)
+        result = op("sqrt", variance) * scale if root else variance * scale * scale
+        return result if hasattr(b.out, "dtype") else (result, centre)
+
+    return reduction(b, x, dim, compute)
+
+
+lowering("var.correction", "var_mean.correction")(functools.partial(_variance, False))
+lowering("std.correction", "std_mean.correction")(functools.partial(_variance, True))
+
+
+def _scan(name: str, b: Builder, x: View, dim: int, *, dtype: torch.dtype | None = None) -> View:
+    out = b.result()
+    with b.loop(x.shape or (1,), reduced_dims(x, dim) or [0]) as at:
+        value = at.read(x, out.dtype)
+        if out.dtype == F32 and b.target.name == "host":  # as eager does
+            value = cast(value, F64)
+        # A single element is its own scan.
+        at.store(out, Scan(combiner_for(name, value.dtype), value) if x.rank and x.shape[dim] != 1 else value)
+    return out
+
+
+lowering("cumsum")(functools.partial(_scan, "add"))
+lowering("cumprod")(functools.partial(_scan, "mul"))

@@ -1,0 +1,41 @@
+"""The table of lowerings. A lowering takes the builder and the op's own arguments, and returns its result."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from npu_inductor.frontend import torch_api
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+# Handed to a tuned library on purpose. A lowering of one of these may return NotImplemented to leave it so.
+LIBRARY = frozenset(
+    [f"aten.{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_int_mm")]
+    + [f"aten.{name}{suffix}" for name in ("matmul", "linear", "convolution") for suffix in ("", "_backward")]
+    + ["aten._convolution", "aten.convolution_overrideable", "aten.convolution_backward_overrideable"]
+    + [f"aten._scaled_dot_product_flash_attention_for_cpu{suffix}" for suffix in ("", "_backward")]
+    + [
+        f"aten._scaled_dot_product_{kind}_attention{suffix}"
+        for kind in ("flash", "efficient", "cudnn")
+        for suffix in ("", "_backward")
+    ]
+    + [f"npu.npu_fusion_attention{suffix}" for suffix in ("", "_grad", "_v3", "_grad_v3")]
+)
+
+
+def lowering(*names: str) -> Callable[[F], F]:
+    """Register for ops, "add", or for single overloads, "max.dim". A name with no namespace is ATen's."""
+
+    def register(function: F) -> F:
+        for name in names:
+            _LOWERINGS[name if name.startswith("prims.") else f"aten.{name}"] = function
+        return function
+
+    return register
+
+
+def find_lowering(op: torch_api.OpOverload) -> Callable[..., Any] | None:
+    if exact := _LOWERINGS.get(str(op)):
+        return exact
+    return None if torch_api.schema(op).is_mutable else _LOWERINGS.get(str(op.overloadpacket))

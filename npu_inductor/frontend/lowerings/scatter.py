@@ -1,0 +1,145 @@
+"""Writes through index tensors: a copy of the operand, and then a kernel that scatters into it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from npu_inductor.frontend.builder import Builder
+from npu_inductor.frontend.lowerings.indexing import Indexed
+from npu_inductor.frontend.lowerings.pointwise import combine, combiner_for, each
+from npu_inductor.frontend.lowerings.registry import lowering
+from npu_inductor.ir.buffers import View
+from npu_inductor.ir.scalar_ops import BOOL, I32, STORAGE, identity
+from npu_inductor.ir.sizes import Scalar
+from npu_inductor.ir.values import Const, cast, op, where
+from npu_inductor.runtime.reasons import Reason, Unsupported
+
+_COMBINERS = {
+    "sum": "add",
+    "add": "add",
+    "mean": "add",
+    "prod": "mul",
+    "multiply": "mul",
+    "amax": "maximum",
+    "amin": "minimum",
+}
+
+
+def _write(
+    b: Builder, out: View, indexed: Indexed, source: View | Scalar, combiner: str | None, scale: Scalar = 1
+) -> View:
+    if b.options.scatter == "eager":
+        raise Unsupported(Reason.OPTION, 'scatter="eager"')
+    if 0 in indexed.shape:
+        return out
+    if isinstance(source, View) and source.rank > len(indexed.shape):  # the extra leading dims have size 1
+        source = source.permute(range(source.rank - len(indexed.shape), source.rank))
+    with b.loop(indexed.shape, indexed.colliding) as at:
+        view, gathers, valid = indexed.locate(at, out)
+        value = at.read(source, out.dtype)
+        if scale != 1:
+            value = cast(combine("mul", value, at.read(scale, out.dtype)), out.dtype)
+        at.store(view, value, gathers, valid, combiner and combiner_for(combiner, out.dtype))
+    return out
+
+
+def _hits(b: Builder, x: View, indexed: Indexed) -> View:
+    """How often each element of `x` is picked. Where whole rows are picked together, it counts once a row."""
+    shape, domain, indices = list(x.shape), list(indexed.shape), indexed.indices
+    for k, dim in enumerate(indexed.dims):
+        spread = [index.expand(indexed.shape) for index in indices.values()]
+        if (
+            dim is not None
+            and dim < x.rank
+            and domain[k] == shape[dim]
+            and all(view.strides[k] == 0 for view in spread)
+        ):
+            shape[dim] = domain[k] = 1
+    narrowed = {dim: replace(index.expand(indexed.shape), shape=tuple(domain)) for dim, index in indices.items()}
+    return _write(b, b.copy(b.new(I32, shape), 0), Indexed(domain, indexed.dims, narrowed, indexed.wrap), 1, "add")
+
+
+def _reduce_into(b: Builder, x: View, indexed: Indexed, source: View, reduce: str, include_self: bool) -> View:
+    combiner = combiner_for(_COMBINERS[reduce], x.dtype)
+    if reduce == "mean" and x.dtype == BOOL:
+        raise Unsupported(Reason.ARGUMENTS, "a mean of bools")
+    if include_self and reduce != "mean":
+        return _write(b, b.copy(b.result(), x), indexed, source, combiner)
+    hits = _hits(b, x, indexed)
+    neutral = Const(identity(combiner, x.dtype), STORAGE[x.dtype][0])
+    start = each(b, lambda at: at.load(x) if include_self else where(at.load(hits) > 0, neutral, at.load(x)))
+    total = _write(b, start, indexed, source, combiner)
+    if reduce != "mean":
+        return total
+    out = b.result()
+    with b.loop(x.shape) as at:
+        count = cast(op("maximum", at.load(hits) + int(include_self), 1), STORAGE[x.dtype][0])
+        at.store(out, op("div" if x.dtype.is_floating_point else "floordiv", at.load(total), count))
+    return out
+
+
+def _corner(source: View | Scalar, index: View) -> View | Scalar:
+    """The part of the source that the index covers."""
+    if not isinstance(source, View) or not source.rank:
+        return source
+    return replace(source, shape=index.shape) if source.rank == index.rank else source.narrow(0, 0, 1)
+
+
+@lowering("scatter")
+def scatter(b: Builder, x: View, dim: int, index: View, source: View | Scalar, *, reduce: str | None = None) -> View:
+    combiner = _COMBINERS[reduce] if reduce else None
+    return _write(b, b.copy(b.result(), x), Indexed.along(x, dim, index), _corner(source, index), combiner)
+
+
+@lowering("scatter_add")
+def scatter_add(b: Builder, x: View, dim: int, index: View, source: View) -> View:
+    return scatter(b, x, dim, index, source, reduce="add")
+
+
+@lowering("scatter_reduce")
+def scatter_reduce(
+    b: Builder, x: View, dim: int, index: View, source: View, reduce: str, *, include_self: bool = True
+) -> View:
+    if b.options.scatter != "kernel" and (refusal := b.target.scatter_reduce_refusal()):
+        raise Unsupported(Reason.OLD_CANN, refusal)
+    return _reduce_into(b, x, Indexed.along(x, dim, index), _corner(source, index), reduce, include_self)
+
+
+@lowering("index_add")
+def index_add(b: Builder, x: View, dim: int, index: View, source: View, *, alpha: Scalar = 1) -> View:
+    return _write(b, b.copy(b.result(), x), Indexed.rows(x, dim, index), source, "add", alpha)
+
+
+@lowering("index_reduce")
+def index_reduce(
+    b: Builder, x: View, dim: int, index: View, source: View, reduce: str, *, include_self: bool = True
+) -> View:
+    return _reduce_into(b, x, Indexed.rows(x, dim, index), source, reduce, include_self)
+
+
+@lowering("index_copy")
+def index_copy(b: Builder, x: View, dim: int, index: View, source: View) -> View:
+    return _write(b, b.copy(b.result(), x), Indexed.rows(x, dim, index), source, None)
+
+
+@lowering("index_put", "_unsafe_index_put", "_index_put_impl")
+def index_put(
+    b: Builder, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False, *unsafe: Any
+) -> View:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype == torch.bool and values.numel == 1:
+        return _put_where(b, x, *given[0], values.permute([]), accumulate)
+    return _write(b, b.copy(b.result(), x), Indexed.advanced(x, indices), values, "add" if accumulate else None)
+
+
+def _put_where(b: Builder, x: View, dim: int, mask: View, value: View, accumulate: bool) -> View:
+    """`x[mask] = value` needs no count of the mask."""
+    while mask.rank < x.rank - dim:
+        mask = mask.unsqueeze(mask.rank)
+    out = b.result()
+    with b.loop(x.shape) as at:
+        new = at.read(value, x.dtype)
+        at.store(out, where(at.load(mask), combine("add", at.load(x), new) if accumulate else new, at.load(x)))
+    return out

@@ -1,0 +1,86 @@
+"""The compiler's one window on torch's private API, so that a new torch release means changes here alone."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.auto_functionalize import _generate_new_op_kwargs_from_bases
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, is_nested_int
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_unflatten
+
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "is_nested_int", "tree_leaves"]
+
+FakeTensor = fake_tensor.FakeTensor
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# What a decomposition raises when it would have to look at data.
+NEEDS_DATA = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+outside_tracing = _disable_current_modes
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def expression(value: Any) -> Any:
+    """The sympy expression of a symbolic scalar; any other value as it is."""
+    return value.node.expr if isinstance(value, SYMBOLIC) else value
+
+
+def symbol_facts(value: Any, symbol: sympy.Symbol) -> tuple[float, float, float | None]:
+    """The bounds of a symbol in `value`, and its value in the example, if it does not depend on data."""
+    env = value.node.shape_env
+    examples = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    known = env.var_to_range.get(symbol)
+    lower, upper = (float(known.lower), float(known.upper)) if known and known.is_int else (-float("inf"), float("inf"))
+    return lower, upper, float(examples[symbol]) if symbol in examples else None
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    if op in decomposition_table:
+        return decomposition_table[op]
+    composite = DispatchKey.CompositeImplicitAutograd
+    if composite in op.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+        return op.decompose
+    return None
+
+
+@contextlib.contextmanager
+def faking(values: Sequence[Any]) -> Iterator[None]:
+    """Run ops on the fake tensors among `values` as tracing did."""
+    mode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
+    mode = mode or fake_tensor.FakeTensorMode()
+    env = mode.shape_env
+    fresh = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
+    # The graph already holds what autocast and autograd had to add.
+    with (
+        _disable_current_modes(),
+        mode,
+        fresh,
+        enable_python_dispatcher(),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+def unwrap_mutating_call(kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """From the arguments of `auto_functionalized_v2` around a control-flow op: that op's own, on copies of the tensors
+    that it mutates, and those copies."""
+    kwargs = dict(kwargs)
+    bases = kwargs.pop("_all_bases")
+    hop_schema = tree_unflatten([], kwargs.pop("_op_schema")).schema
+    named, copies = _generate_new_op_kwargs_from_bases(hop_schema, kwargs, bases, tuple(range(len(bases))), False)
+    args, _ = tree_unflatten([named[argument.name] for argument in hop_schema.arguments], hop_schema.tree_spec)
+    return args, copies

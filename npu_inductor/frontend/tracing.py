@@ -1,0 +1,90 @@
+"""From Dynamo's graph to functional ATen graphs, forward and backward, by way of AOTAutograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends import registry
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+
+from npu_inductor.errors import Error
+from npu_inductor.runtime.executor import Executable
+
+
+def compile_graphs(
+    module: fx.GraphModule, example_inputs: Sequence[Any], compile_graph: Callable[[fx.GraphModule, bool], Executable]
+) -> Callable[..., Any]:
+    """`compile_graph` gets each graph, and whether it is for inference alone. A backward may come later, on any thread."""
+    bare: list[Callable[..., Any]] = []
+
+    def training(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return _boxed(compile_graph(graph, False))
+
+    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        executable = compile_graph(graph, True)
+        if len(inputs) == len(example_inputs) and _needs_no_wrappers(example_inputs):
+            bare.append(executable.function())
+        return _boxed(executable)
+
+    wrapped = aot_autograd(
+        fw_compiler=training,
+        bw_compiler=training,
+        inference_compiler=inference,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+    return bare[0] if bare else wrapped
+
+
+def _boxed(executable: Executable) -> Callable[..., Any]:
+    function = executable.function(boxed=True)
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def _needs_no_wrappers(example_inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd would have nothing to do around a call: no mutation, aliasing, effect or subclass."""
+    context = TracingContext.try_get()
+    facts = context.fw_metadata if context else None
+    plain = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
+    return (
+        facts is not None
+        and all(type(value) in plain for value in example_inputs)
+        and not any(
+            given.mutates_data or given.mutates_metadata or given.mutates_storage_metadata for given in facts.input_info
+        )
+        and all(result.output_type is OutputType.non_alias for result in facts.output_info)
+        and all(type(result).__name__ == "PlainTensorMeta" for result in facts.subclass_fw_graph_out_meta)
+        and not facts.tokens
+        and facts.grad_enabled_mutation is None
+        and not facts.is_rng_op_functionalized
+    )
+
+
+def through_dynamo(error: Error, backend: Callable[..., Any]) -> Error:
+    """The error in a form that Dynamo lets out as it is, so that `except npu_inductor.Error` catches it."""
+    if isinstance(error, BackendCompilerFailed):
+        return error
+    both = type(type(error).__name__, (type(error), BackendCompilerFailed), {"__module__": type(error).__module__})
+    passing = both.__new__(both, *error.args)
+    passing.args = error.args
+    passing.__dict__.update(
+        error.__dict__, backend_name=backend.__name__, inner_exception=error, first_useful_frame=None
+    )
+    return passing
+
+
+def take_name(name: str, backend: Callable[..., Any]) -> None:
+    """Make a backend name ours, whoever had it. Dynamo offers no call for that."""
+    registry.list_backends()  # entry points are discovered first, or that would overwrite us later
+    registry._COMPILER_FNS.pop(name, None)
+    registry.register_backend(backend, name=name)
+
+
+def unlimited_recompiles() -> Any:
+    return torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)

@@ -1,0 +1,242 @@
+"""Runs a plan, by writing its steps out as one Python function: no step is looked up or dispatched at call time."""
+
+import contextlib
+import math
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from npu_inductor.errors import KernelError
+from npu_inductor.runtime import native, toolchain, torch_calls
+from npu_inductor.runtime import plan as plans
+from npu_inductor.runtime.expressions import Expr, identifier, to_python
+
+
+class Executable:
+    """A plan with all that it needs loaded."""
+
+    def __init__(self, plan: plans.Plan, constants: Mapping[str, Any], library: Path | None = None) -> None:
+        self.plan, self.constants = plan, dict(constants)
+        self.library = library
+        if plan.units and library is None:
+            self.library = toolchain.build([plan.header + unit for unit in plan.units], plan.isa)
+        self.launcher = None
+        if plan.target != "host":
+            from npu_inductor.runtime.launcher import Launcher  # it imports triton, which is optional
+
+            self.launcher = Launcher(plan)
+
+    def function(self, boxed: bool = False) -> Callable[..., tuple[Any, ...]]:
+        """The whole plan. A boxed function takes one list and empties it, so that inputs can be freed early."""
+        plan, writer = self.plan, Writer(self)
+        names = [identifier(given.name) if given else f"_{k}" for k, given in enumerate(plan.inputs)]
+        if boxed:
+            writer.line(f"[{', '.join(names)}] = args")
+            writer.line("args.clear()")
+        with writer.entered():
+            writer.steps(plan.steps)
+            writer.line(f"results = {writer.sequence(plan.outputs)}")
+        writer.line("return results")
+        return writer.finish(["args"] if boxed else names)
+
+
+class Writer:
+    """Builds one function. Variables keep the plan's names; any other object is a global with a made-up name."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable, self.plan, self.launcher = executable, executable.plan, executable.launcher
+        self.on_device = self.launcher is not None and self.plan.device != "cpu"
+        self.scope: dict[str, Any] = {"math": math, "__name__": __name__, **executable.constants}
+        self.lines: list[str] = []
+        self._names: dict[int, str] = {}
+        self._depth = 1
+
+    def finish(self, parameters: Sequence[str]) -> Callable[..., Any]:
+        source = "\n".join([f"def run({', '.join(parameters)}):", *self.lines])
+        exec(compile(source, "<npu_inductor plan>", "exec"), self.scope)
+        return self.scope["run"]
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self._depth += 1
+        self.line("pass")
+        yield
+        self._depth -= 1
+
+    def hold(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"g{len(self._names)}")
+        self.scope[name] = value
+        return name
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """What stands around a call: sizes are read, inputs made fit for kernels, and faults raised."""
+        plan = self.plan
+        self.bind(plan.bindings)
+        prepared = [given.name for given in plan.inputs if isinstance(given, plans.Tensor) and given.device != "cpu"]
+        with contextlib.ExitStack() as stack:
+            if any(isinstance(step, plans.Call | plans.While) for step in plans.all_steps(plan.steps)) or self.launcher:
+                guards = f"{self.hold(torch_calls.below_autograd)}(), {self.hold(torch_calls.without_autocast)}()"
+                stack.enter_context(self.block(f"with {guards}:"))
+            if self.on_device:
+                self.check(wait=False)
+                for name in prepared:
+                    if name in plan.mutated:
+                        self.line(f"{name}_given = {name}")
+                    self.line(f"{name} = {self.hold(self.launcher)}.prepare({name})")
+            yield
+            for name in prepared if self.on_device else ():
+                if name in plan.mutated:
+                    self.line(
+                        f"if {name} is not {name}_given: {self.hold(self.launcher)}.restore({name}_given, {name})"
+                    )
+            self.check(wait=False)
+
+    def check(self, wait: bool) -> None:
+        if self.launcher and self.plan.checks:
+            self.line(f"{self.hold(self.launcher)}.check({wait})")
+
+    def bind(self, bindings: Iterable[plans.Binding]) -> None:
+        for binding in bindings:
+            dim = "" if binding.source == "storage_offset" else int(binding.dim)
+            self.line(
+                f"{identifier(binding.symbol)} = {identifier(binding.tensor)}.{identifier(binding.source)}({dim})"
+            )
+
+    def sizes(self, values: Iterable[Expr]) -> str:
+        return f"({''.join(f'{to_python(value)}, ' for value in values)})"
+
+    def sequence(self, values: Iterable[Any]) -> str:
+        return f"({''.join(f'{self.argument(value)}, ' for value in values)})"
+
+    def dtype(self, name: str) -> str:
+        return self.hold(torch_calls.literal("dtype", name))
+
+    def argument(self, value: Any) -> str:
+        if isinstance(value, plans.Variable):
+            return identifier(value.name)
+        if isinstance(value, plans.Strided):
+            view = f"{identifier(value.name)}, {self.sizes(value.shape)}, {self.sizes(value.strides)}, {to_python(value.offset)}"
+            if value.dtype:
+                return f"{self.hold(torch_calls.bit_cast)}({view}, {self.dtype(value.dtype)})"
+            return f"{self.hold(torch_calls.strided)}({view})"
+        if isinstance(value, plans.Computed):
+            return to_python(value.expr)
+        if isinstance(value, plans.Literal):
+            return self.hold(torch_calls.literal(value.kind, value.text))
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(self.argument, value))}]"
+        return to_python(value) if isinstance(value, int | float) else repr(value)
+
+    def scalar(self, value: Any, into: str) -> None:
+        """Evaluate a host scalar, or wait for a tensor's one element."""
+        if isinstance(value, plans.Computed):
+            self.line(f"{into} = {self.argument(value)}")
+        else:
+            self.line(f"{into} = {self.argument(value)}.item()")
+            self.check(wait=True)
+
+    def steps(self, steps: Iterable[plans.Step]) -> None:
+        for step in steps:
+            getattr(self, f"_{type(step).__name__.lower()}")(step)
+
+    def _tensor(self, step: plans.Tensor) -> None:
+        layout = f"{self.sizes(step.shape)}, {self.sizes(step.strides)}"
+        if step.device == "cpu":
+            made = f"{self.hold(torch_calls.empty_on_cpu)}({layout}, {self.dtype(step.dtype)})"
+        else:
+            device = self.hold(torch.device(step.device))
+            made = f"{self.hold(torch.empty_strided)}({layout}, dtype={self.dtype(step.dtype)}, device={device})"
+        self.line(f"{identifier(step.name)} = {made}")
+
+    def _free(self, step: plans.Free) -> None:
+        self.line(f"{' = '.join(map(identifier, step.names))} = None")
+
+    def _native(self, step: plans.Native) -> None:
+        assert self.executable.library
+        constants = self.executable.constants
+        pointers = [
+            str(constants[name].data_ptr()) if name in constants else f"{identifier(name)}.data_ptr()"
+            for name in step.tensors
+        ]
+        args = [str(native.services_address()), f"{self.hold(torch.get_num_threads)}()", *pointers]
+        args += map(to_python, step.integers)
+        pack = struct.Struct(f"{len(args)}q{len(step.floats)}d").pack
+        region = self.hold(native.region(self.executable.library, step.function))
+        call = f"{region}({self.hold(pack)}({', '.join([*args, *map(to_python, step.floats)])}))"
+        self.line(f"if fault := {call}: {self.hold(native.raise_fault)}(fault, {self.hold(self.plan.checks)})")
+
+    def _launch(self, step: plans.Launch) -> None:
+        assert self.launcher
+        self.line(f"{self.hold(self.launcher.bind(step))}({', '.join(map(self.argument, step.args))})")
+
+    def _call(self, step: plans.Call) -> None:
+        op = self.hold(torch_calls.find_op(step.op))
+        args = [*map(self.argument, step.args)]
+        if step.kwargs:
+            args.append(f"**{{{', '.join(f'{key!r}: {self.argument(value)}' for key, value in step.kwargs.items())}}}")
+        call = (
+            f"{self.hold(torch_calls.by_cpu)}({', '.join([op, *args])})" if step.by_cpu else f"{op}({', '.join(args)})"
+        )
+        tensors: list[plans.Tensor] = []
+
+        def target(result: Any) -> str:
+            if isinstance(result, tuple):
+                return f"[{', '.join(map(target, result))}]"
+            tensors.extend([result] if isinstance(result, plans.Tensor) else [])
+            return identifier(result.name) if result else "_"
+
+        self.line(f"{target(step.results)} = {call}" if step.results else call)
+        self.bind(step.bindings)
+        for tensor in tensors:
+            name, layout = (
+                tensor.name,
+                f"{self.sizes(tensor.shape)}, {self.sizes(tensor.strides)}, {self.dtype(tensor.dtype)}",
+            )
+            if self.on_device and tensor.device != "cpu":
+                self.line(f"if {name} is not None: {name} = {self.hold(self.launcher)}.prepare({name})")
+            differs = f"{name} is not None and ({name}.shape, {name}.stride(), {name}.dtype) != ({layout})"
+            self.line(f"if {differs}: {name} = {self.hold(torch_calls.settle)}({name}, {layout}, {step.op!r})")
+        if step.bindings or step.by_cpu:
+            self.check(wait=True)
+
+    def _assign(self, step: plans.Assign) -> None:
+        self.scalar(step.value, identifier(step.symbol))
+
+    def _assert(self, step: plans.Assert) -> None:
+        self.line(f"if not {to_python(step.condition)}: raise {self.hold(KernelError)}({step.message!r})")
+
+    def _if(self, step: plans.If) -> None:
+        self.scalar(step.predicate, "taken")
+        with self.block("if taken:"):
+            self.steps(step.then)
+        with self.block("else:"):
+            self.steps(step.otherwise)
+
+    def _while(self, step: plans.While) -> None:
+        history = identifier(f"{step.trips}_history")
+        snapshot = f"[{', '.join(f'{self.argument(view)}.clone()' for view, _ in step.history)}]"
+        if step.trips:
+            self.line(f"{history} = []")
+        with self.block("while True:"):
+            self.steps(step.test)
+            self.scalar(step.predicate, "taken")
+            self.line("if not taken: break")
+            self.steps(step.body)
+            if step.trips:
+                self.line(f"{history}.append({snapshot})")
+        if step.trips:
+            self.line(f"{history} = {history} or [{snapshot}]")
+            self.line(f"{identifier(step.trips)} = len({history})")
+            for k, (_, stacked) in enumerate(step.history):
+                self.line(
+                    f"{identifier(stacked.name)} = {self.hold(torch.stack)}([trip[{k}] for trip in {history}]).contiguous()"
+                )
+            self.line(f"{history} = None")

@@ -1,0 +1,58 @@
+"""Loads host libraries, and gives them the services that `runtime.h` describes."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from npu_inductor.errors import AllocationError, KernelError, KernelIndexError
+from npu_inductor.runtime import plan as plans
+
+_SPARE_BLOCKS = 64
+_NO_MEMORY, _INTERRUPTED = -1, -2
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+_PYTHON = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
+
+
+class _Services(ctypes.Structure):
+    _fields_ = (
+        ("openmp", ctypes.c_void_p * len(_OPENMP)),
+        ("spare", ctypes.c_void_p * _SPARE_BLOCKS),
+        ("python", ctypes.c_void_p * len(_PYTHON)),
+        ("exception", ctypes.c_void_p * 3),
+    )
+
+
+@functools.cache
+def _services() -> _Services:
+    services = _Services()
+    # A lookup in torch's extension module also searches what it was linked to, its OpenMP library included.
+    linked = ctypes.CDLL(torch._C.__file__)
+    if all(hasattr(linked, name) for name in _OPENMP):
+        services.openmp[:] = [ctypes.cast(getattr(linked, name), ctypes.c_void_p).value for name in _OPENMP]
+    services.python[:] = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _PYTHON]
+    _kept.append(services)  # two threads may get here at once, and the loser's address is in use too
+    return services
+
+
+_kept: list[_Services] = []
+
+
+def services_address() -> int:
+    return ctypes.addressof(_services())
+
+
+def region(library: Path, name: str) -> Callable[[bytes], int]:
+    """It takes its packed arguments, runs with the GIL released, and returns a fault code."""
+    return ctypes.CDLL(str(library))[name]
+
+
+def raise_fault(code: int, checks: tuple[plans.Check, ...]) -> None:
+    if code == _NO_MEMORY:
+        raise AllocationError("out of memory for the intermediates of a compiled region")
+    if code == _INTERRUPTED:  # this raises what the signal handler raised
+        ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, _services().exception))
+    check = checks[code - 1]
+    raise (KernelIndexError if check.is_index else KernelError)(check.message)

@@ -1,0 +1,65 @@
+"""What a running plan asks of torch. These are the runtime's only uses of torch's private API."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from npu_inductor.errors import KernelError
+
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+# Unlike `as_strided`, its result is no autograd view, so users may update it in place.
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+# The graph already holds what autograd and autocast had to add.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+without_autocast = torch._C._DisableAutocast
+
+
+def find_op(name: str) -> Callable[..., Any]:
+    if name == "python.call":
+        return lambda function, *args, **kwargs: function(*args, **kwargs)
+    return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[return-value]
+
+
+def literal(kind: str, text: str) -> Any:
+    makers: dict[str, Callable[[str], Any]] = {"device": torch.device, "complex": complex, "op": find_op}
+    return makers[kind](text) if kind in makers else getattr(torch, text)
+
+
+def strided(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    if base.is_cpu:
+        return _reinterpret(base, shape, strides, offset)
+    return base.as_strided(shape, strides, base.storage_offset() + offset).detach()
+
+
+def bit_cast(
+    base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+) -> torch.Tensor:
+    start = base.storage_offset() * base.dtype.itemsize // dtype.itemsize
+    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start + offset, shape, strides)
+
+
+def settle(
+    result: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, op: str
+) -> torch.Tensor:
+    """An op's result in the layout that tracing predicted, which the kernels after it were built for."""
+    if result is None:  # a gradient that was not asked for
+        return result
+    if result.shape != shape or result.dtype != dtype:
+        raise KernelError(
+            f"{op} returned {result.dtype}{list(result.shape)}, but tracing predicted {dtype}{list(shape)}"
+        )
+    if all(size <= 1 or given == wanted for size, given, wanted in zip(shape, result.stride(), strides)):
+        return result
+    settled = torch.empty_strided(shape, strides, dtype=dtype, device=result.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    settled[distinct].copy_(result[distinct])
+    return settled
+
+
+def by_cpu(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    device = next(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
+    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+    return tree_map_only(torch.Tensor, lambda result: result.to(device), op(*args, **kwargs))
