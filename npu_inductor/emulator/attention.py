@@ -54,7 +54,7 @@ class _Problem:
             self.key_heads = self.arguments["key"].size(2) * self.heads // query.size(2)
         else:
             self.key_heads = self.arguments["key"].size(self.layout.index("N"))
-        self.scale = self.arguments.get("scale", self.arguments.get("scale_value", 1.0))
+        self.scale = self.arguments["scale"] if "scale" in self.arguments else self.arguments.get("scale_value", 1.0)
         self.keep = self.arguments.get("keep_prob", 1.0)
         self.query = self.by_head("query", self.heads)
         self.key = self.by_head("key", self.key_heads)

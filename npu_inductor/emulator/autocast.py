@@ -22,7 +22,7 @@ _FP32_UNLESS_TOLD = """cumprod cumsum linalg_vector_norm log_softmax.int prod pr
     sum.dim_IntList"""
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
 def _is_eligible(value: object) -> bool:

@@ -1,4 +1,7 @@
-"""The current device and stream, events and synchronisation, as `torch.npu` offers them."""
+"""The current device and stream, events and synchronisation, as `torch.npu` offers them.
+
+Dynamo cannot trace into the shim, so the calls that reach it are kept from Dynamo.
+"""
 
 import ctypes
 import time
@@ -13,7 +16,7 @@ from npu_inductor.errors import DeviceError
 
 DeviceLike = torch.device | str | int | None
 
-_PRIVATE_USE_1 = int(torch._C._autograd.DeviceType.PrivateUse1)
+_PRIVATE_USE_1 = torch._C._autograd.DeviceType.PrivateUse1.value
 _HANDLE_BASE = 0x1000
 _last_refusal = ctypes.create_string_buffer(256)
 
@@ -22,10 +25,12 @@ def device_count() -> int:
     return machine.DEVICE_COUNT
 
 
+@torch.compiler.disable
 def current_device() -> int:
     return shim.library().npu_device()
 
 
+@torch.compiler.disable
 def index_of(device: DeviceLike) -> int:
     """The number of a device, however it is spelled. None and a bare "npu" mean the current one."""
     if isinstance(device, str):
@@ -40,6 +45,7 @@ def index_of(device: DeviceLike) -> int:
     return index
 
 
+@torch.compiler.disable
 def set_device(device: DeviceLike) -> None:
     """Makes a device current on this thread. A negative number changes nothing."""
     if not (isinstance(device, int) and device < 0):
@@ -68,10 +74,11 @@ def device_of(tensor: torch.Tensor) -> device:
 class Stream(torch.Stream):
     """The next of a device's 32 pooled streams, so the 33rd is the first again."""
 
+    @torch.compiler.disable
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> "Stream":
         if identity:
             return super().__new__(cls, **identity)
-        return super().__new__(cls, torch.device("npu", index_of(device)), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("npu", index_of(device)), priority=priority)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -94,7 +101,7 @@ class Event(torch.Event):
     """A mark on a stream. Its times are the host's, spent emulating, and say nothing about a card."""
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> "Event":
-        return super().__new__(cls, "npu", enable_timing=enable_timing)  # type: ignore[call-arg]
+        return super().__new__(cls, "npu", enable_timing=enable_timing)
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._is_timed = enable_timing
@@ -130,6 +137,7 @@ def stream_numbered(device: int, number: int) -> Stream:
     return Stream(stream_id=number, device_index=device, device_type=_PRIVATE_USE_1)
 
 
+@torch.compiler.disable
 def current_stream(device: DeviceLike = None) -> Stream:
     index = index_of(device)
     return stream_numbered(index, shim.library().npu_stream(index))
@@ -139,6 +147,7 @@ def default_stream(device: DeviceLike = None) -> Stream:
     return stream_numbered(index_of(device), 0)
 
 
+@torch.compiler.disable
 def set_stream(stream: torch.Stream | None) -> None:
     """Makes a stream, and its device, current on this thread."""
     if stream is None:
@@ -165,6 +174,7 @@ def stream(stream: torch.Stream | None) -> AbstractContextManager[None]:
     return _switched_to(stream)
 
 
+@torch.compiler.disable
 def synchronize(device: DeviceLike = None) -> None:
     work.host_waits(index_of(device), "torch.npu.synchronize()", shim.ALL_STREAMS)
 

@@ -18,7 +18,6 @@ Operator = torch._ops.OpOverload
 _WHOLE = (
     "convolution",
     "convolution_backward",
-    "native_layer_norm",
     "native_group_norm",
     "_safe_softmax",
     "addr",
@@ -162,8 +161,10 @@ def _convolution(op: Operator, /, *args: Any) -> Any:
     def kernel(**arguments: Any) -> Any:
         result = op(**arguments)
         if isinstance(result, torch.Tensor):
-            return result.contiguous()
-        return tuple(None if gradient is None else gradient.contiguous() for gradient in result)
+            return result.clone(memory_format=torch.contiguous_format)
+        return tuple(
+            None if gradient is None else gradient.clone(memory_format=torch.contiguous_format) for gradient in result
+        )
 
     return launch(op._schema.name, kernel, by_name(op, args, {}))
 
@@ -179,6 +180,8 @@ def operator_named(name: str) -> Operator:
 
 def register(aten_library: torch.library.Library, fallbacks: torch.library.Library) -> None:
     fallbacks.fallback(as_kernel(run_operator), "PrivateUse1")
+    if torch.__version__ < "2.10":  # Later releases have their own, for operators with no autograd kernel.
+        fallbacks.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
     for name in _WHOLE:
         run = _convolution if name.startswith("convolution") else run_operator
         aten_library.impl(name, as_kernel(functools.partial(run, operator_named(name))), "PrivateUse1")

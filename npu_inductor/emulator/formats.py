@@ -10,6 +10,7 @@ from npu_inductor.errors import DeviceError
 _CAPTURABLE_FROM = "9.1.0"
 
 
+@torch.compiler.disable
 def get_npu_format(tensor: torch.Tensor) -> Format:
     """The format of the tensor's storage."""
     if not is_npu(tensor):

@@ -25,6 +25,7 @@ def graph_pool_handle() -> PoolHandle:
     return (0, next(_pool_numbers))
 
 
+@torch.compiler.disable
 def is_current_stream_capturing() -> bool:
     return work.recording_on(devices.current_device()) is not None
 

@@ -15,6 +15,7 @@ from npu_inductor.emulator import (
     devices,
     eager,
     machine,
+    norms,
     npu,
     recurrent,
     shim,
@@ -68,6 +69,7 @@ def _create_device() -> None:
     _libraries.extend((aten, fallbacks, vendor))
     eager.register(aten, fallbacks)
     vendor_ops.register(aten)
+    norms.register(aten)
     recurrent.register(aten)
     attention.register(aten, vendor)
     autocast.register(aten, fallbacks)
@@ -111,7 +113,7 @@ class _Interface(DeviceInterface):
     stream = staticmethod(devices.stream)
     current_stream = staticmethod(devices.current_stream)
     set_stream = staticmethod(devices.set_stream)
-    get_raw_stream = staticmethod(devices.raw_stream)
+    get_raw_stream: Any = staticmethod(devices.raw_stream)
     synchronize = staticmethod(devices.synchronize)
     memory_allocated = staticmethod(npu.memory_allocated)
     is_bf16_supported = staticmethod(npu.is_bf16_supported)

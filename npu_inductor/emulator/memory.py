@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 
@@ -24,7 +25,7 @@ def below_torch() -> Iterator[None]:
 
 
 def _storage_at(address: int, nbytes: int) -> torch.UntypedStorage:
-    return torch._C._construct_storage_from_data_pointer(address, _CPU, nbytes)
+    return cast(torch.UntypedStorage, torch._C._construct_storage_from_data_pointer(address, _CPU, nbytes))
 
 
 def _flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
@@ -45,7 +46,7 @@ class Region:
         self.is_neg = tensor.is_neg()
 
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
-        view = torch.empty(0, dtype=self.dtype).set_(storage, *self.geometry)  # type: ignore[call-overload]
+        view = torch.empty(0, dtype=self.dtype).set_(storage, *self.geometry)
         if self.is_conj:
             torch._C._set_conj(view, True)
         if self.is_neg:

@@ -61,6 +61,9 @@ def init() -> None:
     """The emulator is ready once it is installed."""
 
 
+_lazy_init = init
+
+
 def _is_in_bad_fork() -> bool:
     return False
 
@@ -182,5 +185,5 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
-def is_bf16_supported() -> bool:
+def is_bf16_supported(including_emulation: bool = False) -> bool:
     return True

@@ -6,6 +6,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -57,6 +58,8 @@ def library() -> ctypes.CDLL:
 def build() -> Path:
     """The path of the shim for this torch and compiler, compiled now if the cache lacks it."""
     root = Path(torch.__file__).parent
+    if not (root / "include" / "ATen").is_dir():
+        root = Path(sys.prefix)  # conda keeps torch's headers and libraries there.
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *("-std=c++20", "-O0", "-shared", "-fPIC", "-w"),

@@ -83,11 +83,8 @@ def _autocast(device: str, enabled: bool = True, dtype: torch.dtype = torch.floa
 
 
 def _take_backend_name() -> None:
-    # Dynamo may have loaded our entry point under this name already. If `register()` put it there, it stays.
-    if "npu" in registry._COMPILER_FNS and registry._BACKENDS.get("npu") is None:
-        return
     registry._lazy_import()
-    registry._COMPILER_FNS.pop("npu", None)
+    registry._COMPILER_FNS.pop("npu", None)  # Dynamo may have loaded our entry point under this name already.
     registry.register_backend(_vendor_backend, "npu")
 
 

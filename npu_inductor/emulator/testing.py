@@ -56,7 +56,7 @@ class TestCase(unittest.TestCase):
         if misses > x.numel() * precision:
             self.fail(message or f"result error: {misses} of {x.numel()} elements differ by more than {precision}")
 
-    def assertEqual(self, first: Any, second: Any, prec: Any = None, message: str = "", **kwargs: Any) -> None:
+    def assertEqual(self, first: Any, second: Any, prec: Any = None, message: str = "", **kwargs: Any) -> None:  # type: ignore[override]
         """Tensors, arrays and floats may differ by `prec`. A text in its place is the message, as in unittest."""
         if isinstance(prec, str):
             prec, message = None, prec

@@ -122,7 +122,13 @@ class Kernel:
 
 
 def _reduce(
-    interpreter: Any, along_axis: Callable[..., Any], value: Any, axis: Any, combine_fn: Any, keep_dims: bool = False
+    interpreter: Any,
+    along_axis: Callable[..., Any],
+    value: Any,
+    axis: Any,
+    combine_fn: Any,
+    keep_dims: bool = False,
+    **unused: Any,
 ) -> Any:
     """Adds the forms that no generated kernel uses: over all axes, and over several tiles at once, as argmax is."""
     if isinstance(value, tuple) or (axis is None and keep_dims):

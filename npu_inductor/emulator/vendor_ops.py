@@ -108,7 +108,8 @@ class _Matmul(torch.autograd.Function):
         needed = list(context.needs_input_grad)
         # The fused operator has no gradient of its own.
         backward = _matmul_gradients if torch.is_grad_enabled() else aten.matmul_backward.default
-        results = backward(gradients[0], *context.saved_tensors, needed)
+        left, right = context.saved_tensors
+        results = backward(gradients[0], left, right, needed)
         return tuple(result if is_needed else None for result, is_needed in zip(results, needed))
 
     @staticmethod

@@ -9,6 +9,7 @@ import torch_npu
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._higher_order_ops import while_loop
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 from npu_inductor import emulator
@@ -38,6 +39,7 @@ def traced_operators(function, *inputs, dynamic=False):
     return seen
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 takes matmul apart on every device")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_matmul_is_traced_whole(dynamic):
     seen = traced_operators(lambda a, b: a @ b, torch.randn(2, 3, 4), torch.randn(4, 5), dynamic=dynamic)
@@ -129,6 +131,7 @@ def test_cond_and_its_backward_compile():
         )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 cannot compile this backward on the CPU either")
 def test_while_loop_and_its_backward_compile():
     def function(x, step):
         return while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x.sin() * 2), (step, x))[1]
@@ -156,6 +159,47 @@ def test_dynamo_refuses_the_vendors_names_for_reductions(name):
     compiled = torch.compile(lambda x: x.scatter_reduce(0, x.long(), x, name), backend="eager", fullgraph=True)
     with pytest.raises(RuntimeError, match="reduce argument must be"):
         compiled(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x, v: torch.native_layer_norm(x, [4], v, v, 1e-5),
+        lambda x, v: torch.native_batch_norm(x, v, v, v.clone(), v.clone(), False, 0.1, 1e-5),
+        lambda x, v: torch.native_batch_norm(x, v, v, v.clone(), v.clone(), True, 0.1, 1e-5),
+        lambda x, v: [F.conv2d(x.to(memory_format=torch.channels_last), x, v)],
+    ],
+)
+def test_results_are_laid_out_as_tracing_expects(operator, dtype):
+    operands = [torch.rand(shape).to("npu", dtype) for shape in ((4, 4, 4, 4), (4,))]
+    with FakeTensorMode() as mode:
+        expected = operator(*map(mode.from_tensor, operands))
+    for real, fake in zip(operator(*operands), expected, strict=True):
+        assert (real.dtype, real.shape, real.stride()) == (fake.dtype, fake.shape, fake.stride())
+
+
+@pytest.mark.parametrize("build", [torch.nn.LayerNorm, torch.nn.BatchNorm1d])
+def test_norms_in_half_precision_work_in_fp32(build):
+    x, gradient = torch.randn(2, 6, 4).half()
+    outcomes = []
+    for device, dtype in (("npu", torch.float16), ("cpu", torch.float32)):
+        model, leaf = build(4).to(device, dtype), x.to(device, dtype).requires_grad_()
+        result = model(leaf)
+        result.backward(gradient.to(result))
+        outcomes.append([result, leaf.grad, model.weight.grad, model.bias.grad, *model.buffers()])
+    assert_close(*([tensor.cpu().half() for tensor in outcome] for outcome in outcomes))
+
+
+@pytest.mark.filterwarnings("error")
+def test_device_calls_break_the_graph_quietly():
+    def function(x):
+        with torch.npu.stream(torch.npu.Stream()):
+            y = x + 1
+        torch.npu.synchronize()
+        return y * torch_npu.get_npu_format(x).value + torch.npu.current_device()
+
+    assert torch.compile(function, backend="eager")(torch.ones(1, device="npu")).item() == 4
 
 
 def conv_net():
