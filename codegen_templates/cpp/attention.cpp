@@ -36,7 +36,8 @@ template <class T>
 NPU_INLINE T* writable(const T* data) { return const_cast<T*>(data); }
 
 inline const char* row_of(const Heads& tensor, Element element, i64 batch, i64 head, i64 position) {
-  return shifted(tensor.data, (batch * tensor.batch + head * tensor.head + position * tensor.position) * size_of(element));
+  return shifted(tensor.data,
+                 (batch * tensor.batch + head * tensor.head + position * tensor.position) * size_of(element));
 }
 
 // Writes fp32 rows of whole strips to a tensor, in its type.
@@ -51,8 +52,15 @@ NPU_OUTLINE void write_rows(const Attention& p, const Heads& tensor, i64 batch, 
 // The queries [q0, q1) of one head.
 struct QueryBlock {
   QueryBlock(const Attention& problem, i64 batch, i64 head, i64 q0, i64 q1)
-      : p(problem), batch(batch), head(head), kv_head(head / (p.heads / p.kv_heads)), q0(q0), count(q1 - q0),
-        strips(ceil_div(count, kStrip)), padded(round_up(p.features, kStrip)), seen(p.causal ? least(p.keys, q1) : p.keys) {}
+      : p(problem),
+        batch(batch),
+        head(head),
+        kv_head(head / (p.heads / p.kv_heads)),
+        q0(q0),
+        count(q1 - q0),
+        strips(ceil_div(count, kStrip)),
+        padded(round_up(p.features, kStrip)),
+        seen(p.causal ? least(p.keys, q1) : p.keys) {}
 
   const Attention& p;
   const i64 batch, head, kv_head, q0, count, strips;
@@ -128,7 +136,8 @@ struct QueryBlock {
       stage(buffer, 0, p.mask_element, mask_at(k0), 0, p.mask_key, 1, keys);
       for (i64 j = 0; j < keys; ++j) {
         if (buffer[j] == 0) continue;
-        for (i64 c = 0; c < lanes; c += W) store(scores + j * kPanel + c, load(scores + j * kPanel + c) + splat(buffer[j]));
+        for (i64 c = 0; c < lanes; c += W)
+          store(scores + j * kPanel + c, load(scores + j * kPanel + c) + splat(buffer[j]));
       }
       return;
     }
@@ -229,13 +238,15 @@ inline void attend_few(const QueryBlock& block, Carver memory) {
     const i64 keys = least(kKeys, block.seen - k0);
     const Matrix k = block.keys_of(p.k, k0, keys, rows, true);
     multiply_rows(queries, block.padded, block.count, k.data, k.ld, keys, p.features, scores, kKeys, false);
-    if (p.mask.data) stage(mask, kKeys, p.mask_element, block.mask_at(k0), p.mask.position, p.mask_key, block.count, keys);
+    if (p.mask.data)
+      stage(mask, kKeys, p.mask_element, block.mask_at(k0), p.mask.position, p.mask_key, block.count, keys);
     for (i64 i = 0; i < block.count; ++i) {
       f32* const row = scores + i * kKeys;
       const i64 visible = p.causal ? least(keys, block.q0 + i + 1 - k0) : keys;
       Floats highest = splat(peaks[i]), total{};
       for (i64 j = 0; j < keys; j += W) {
-        Floats score = op_where(first_lanes(most(0, least(W, visible - j))), load(row + j) * splat(f32(p.scale)), splat(kMinusInfinity));
+        Floats score = op_where(first_lanes(most(0, least(W, visible - j))), load(row + j) * splat(f32(p.scale)),
+                                splat(kMinusInfinity));
         if (p.mask.data) score = score + load(mask + i * kKeys + j);
         store(row + j, score);
         highest = larger(highest, score);
@@ -291,7 +302,8 @@ inline void attend_backward(const QueryBlock& block, const AttentionGradients& g
   block.stage_rows(v_rows, p.out);
   for (i64 i = 0; i < block.count; ++i) {
     Floats sum{};
-    for (i64 d = i * padded; d < (i + 1) * padded; d += W) sum = multiply_add(load(upstream_rows + d), load(v_rows + d), sum);
+    for (i64 d = i * padded; d < (i + 1) * padded; d += W)
+      sum = multiply_add(load(upstream_rows + d), load(v_rows + d), sum);
     means[i] = fold_add(sum), logsumexps[i] = block.logsumexp(i);
   }
 
@@ -299,7 +311,8 @@ inline void attend_backward(const QueryBlock& block, const AttentionGradients& g
   const i64 step = even_part(block.seen, kKeys, 1);
   for (i64 k0 = 0; k0 < block.seen; k0 += step) {
     const i64 keys = least(step, block.seen - k0);
-    const Matrix k = block.keys_of(p.k, k0, keys, k_rows, block.reads_down(p.k)), v = block.keys_of(p.v, k0, keys, v_rows, true);
+    const Matrix k = block.keys_of(p.k, k0, keys, k_rows, block.reads_down(p.k)),
+                 v = block.keys_of(p.v, k0, keys, v_rows, true);
     block.score(weights, k, q_columns, k0, keys, slopes);
     multiply({v.left(), panel(upstream_columns), slopes, kPanel, p.features, false}, keys, block.strips);
     const Floats scale = splat(f32(p.scale));
@@ -313,15 +326,19 @@ inline void attend_backward(const QueryBlock& block, const AttentionGradients& g
     }
     for (i64 d = 0; d < padded; d += kPanel) {
       const i64 strips = least(kPanel, padded - d) / kStrip, to = k0 * padded + d;
-      multiply({Matrix{weights, kPanel}.left(), panel(upstream_rows + d, padded), v_sums + to, padded, block.count, true}, keys, strips);
-      multiply({Matrix{slopes, kPanel}.left(), panel(q_rows + d, padded), k_sums + to, padded, block.count, true}, keys, strips);
+      multiply(
+          {Matrix{weights, kPanel}.left(), panel(upstream_rows + d, padded), v_sums + to, padded, block.count, true},
+          keys, strips);
+      multiply({Matrix{slopes, kPanel}.left(), panel(q_rows + d, padded), k_sums + to, padded, block.count, true}, keys,
+               strips);
     }
     multiply({k.transposed(), panel(slopes), q_sums, kPanel, keys, k0 > 0}, p.features, block.strips);
   }
   block.write_columns(gradients.q, q_sums, k_rows);
 }
 
-// Calls visit(index, memory) for each index below `count`. Threads take them as they go, since causal blocks differ in cost.
+// Calls visit(index, memory) for each index below `count`. Threads take them as they go, since causal blocks differ in
+// cost.
 template <class Visit>
 void for_each_task(Context& ctx, const Attention& p, i64 count, i64 words, const Visit& visit) {
   const i64 threads = threads_for(ctx, 2.0 * p.batch * p.heads * (p.queries + 4) * p.keys * p.features);
@@ -331,7 +348,8 @@ void for_each_task(Context& ctx, const Attention& p, i64 count, i64 words, const
     Scratch scratch(ctx, words * 4);
     if (!scratch.data) return;
     for (i64 first; (first = __atomic_fetch_add(&next, grain, __ATOMIC_RELAXED)) < count;) {
-      for (i64 index = first; index < least(count, first + grain); ++index) visit(index, Carver{reinterpret_cast<f32*>(scratch.data)});
+      for (i64 index = first; index < least(count, first + grain); ++index)
+        visit(index, Carver{reinterpret_cast<f32*>(scratch.data)});
     }
   });
 }
@@ -346,7 +364,7 @@ inline QueryBlock query_block(const Attention& p, i64 batch, i64 head, i64 index
 
 void npu_attention(Context& ctx, const Attention& p) {
   const i64 blocks = ceil_div(p.queries, kPanel), count = p.batch * p.heads * blocks;
-  if (count == 0 || p.features == 0) return;
+  if (count == 0) return;
   // The last queries go first: under a causal mask they take longest.
   const auto task = [&](i64 index) {
     return query_block(p, index / blocks / p.heads, index / blocks % p.heads, blocks - 1 - index % blocks);

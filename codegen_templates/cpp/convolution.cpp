@@ -5,7 +5,8 @@ namespace {
 struct Pixel {
   i64 image, row, column;
 
-  Pixel(i64 index, i64 height, i64 width) : image(index / width / height), row(index / width % height), column(index % width) {}
+  Pixel(i64 index, i64 height, i64 width)
+      : image(index / width / height), row(index / width % height), column(index % width) {}
 
   void advance(i64 height, i64 width) {
     if (++column == width) next_row(height);
@@ -77,7 +78,11 @@ inline void convolve_directly(Context& ctx, const Convolution& p) {
                         p.input_h == p.width * p.input_w && (p.images == 1 || p.input_image == p.height * p.input_h);
   const i64 threads = threads_for(ctx, double(sink.m + 4) * sink.n * k);
   const bool resident = k * sink.n <= kResident && sink.n <= 1024;
-  const Blocks blocks(1, sink.m, sink.n, resident ? resident_rows(sink.n) : 144, resident ? 1024 : in_place ? 128 : 512, threads);
+  const Blocks blocks(1, sink.m, sink.n, resident ? resident_rows(sink.n) : 144,
+                      resident   ? 1024
+                      : in_place ? 128
+                                 : 512,
+                      threads);
   parallel(ctx, blocks.count, threads, [&](i64 begin, i64 end) {
     const i64 ld = spread_out(blocks.columns);
     Scratch scratch(ctx, blocks.rows * (ld + (in_place ? 0 : lda)) * 4);
@@ -97,7 +102,8 @@ inline void convolve_directly(Context& ctx, const Convolution& p) {
       for (i64 k0 = 0; k0 < k; k0 += depth) {
         const i64 k1 = least(k, k0 + depth);
         if (!in_place) gather_patches(p, block.m0, block.m1, k0, k1, patches, lda);
-        const Left a = in_place ? Left{p.input + block.m0 * p.input_w + k0, p.input_w * 4, 4} : Left{patches, lda * 4, 4};
+        const Left a =
+            in_place ? Left{p.input + block.m0 * p.input_w + k0, p.input_w * 4, 4} : Left{patches, lda * 4, 4};
         for (i64 n = block.n0; n < block.n1; n += kPanel) {
           if (!resident) {
             const Position then = following(block, k1, k0, n, k, sink.n);
@@ -164,7 +170,8 @@ class Winograd {
         if (!inside || c + W > p.channels) {
           for (i64 i = 0; i < kPoints; ++i) {
             const bool real = y + i / 4 >= 0 && y + i / 4 < p.height && x + i % 4 >= 0 && x + i % 4 < p.width;
-            if (real) copy_run(padded + i * W, source + i / 4 * row_stride + i % 4 * column_stride, least(W, p.channels - c));
+            if (real)
+              copy_run(padded + i * W, source + i / 4 * row_stride + i % 4 * column_stride, least(W, p.channels - c));
             else store(padded + i * W, Floats{});
           }
           source = padded, row_stride = 4 * W, column_stride = W;
@@ -184,8 +191,11 @@ class Winograd {
 
   void multiply_points(const Blocks::Block& block, i64 n, const f32* inputs, i64 input_point, f32* products,
                        i64 product_point) const {
-    const i64 k = p_.channels, depth = even_part(k, kDepth, kStrip), weight_point = round_up(p_.out_channels, kStrip) * packed_rows(k);
-    const auto weights = [&](i64 point, i64 k0, i64 column) { return packed_panel(p_.weight + point * weight_point, k, k0, column); };
+    const i64 k = p_.channels, depth = even_part(k, kDepth, kStrip),
+              weight_point = round_up(p_.out_channels, kStrip) * packed_rows(k);
+    const auto weights = [&](i64 point, i64 k0, i64 column) {
+      return packed_panel(p_.weight + point * weight_point, k, k0, column);
+    };
     for (i64 point = 0; point < kPoints; ++point) {
       for (i64 k0 = 0; k0 < k; k0 += depth) {
         const Right then = k0 + depth < k        ? weights(point, k0 + depth, n)
@@ -234,7 +244,8 @@ constexpr int kPixels = 8;  // that a depthwise pass sums together
 
 // sources[tap * kPixels + i] is the input of pixel i at that tap. Sums one vector of channels, from c on.
 template <class... Tail>
-NPU_INLINE void sum_taps(const f32* const* sources, const f32* weights, i64 taps, i64 c, f32* to, i64 ld, Tail... tail) {
+NPU_INLINE void sum_taps(const f32* const* sources, const f32* weights, i64 taps, i64 c, f32* to, i64 ld,
+                         Tail... tail) {
   Floats sums[kPixels];
   NPU_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = Floats{};
   weights += (c & -kStrip) * packed_rows(taps) + (c & (kStrip - 1));

@@ -5,7 +5,8 @@ namespace {
 typedef simd::Reg<u32> WordVector;
 
 // Copies bf16 [depth, columns] to words [ceil(depth / 2), columns], zero-padded to whole strips.
-NPU_OUTLINE void stage_pairs(f32* to, i64 ld, const bf16* from, i64 k_stride, i64 column_stride, i64 depth, i64 columns) {
+NPU_OUTLINE void stage_pairs(f32* to, i64 ld, const bf16* from, i64 k_stride, i64 column_stride, i64 depth,
+                             i64 columns) {
   i64 k = 0;
   if (k_stride == 1 && column_stride % 2 == 0) {
     stage_as(to, ld, reinterpret_cast<const f32*>(from), 1, column_stride / 2, depth / 2, columns);
@@ -52,7 +53,9 @@ class Multiplication {
     dots_ = b_along_k && p_.k >= W && (p_.m <= least(few_rows, p_.k / 8) || (p_.n <= 4 && p_.a_k == 1));
     pairs_ = kHasPairs && p_.element == Element::kBF16 && !dots_;
     a_in_place_ = p_.a_k == 1 && (pairs_ ? p_.k % 2 == 0 : single);
-    resident_ = p_.k * p_.n <= kResident;
+    // With many short rows, the traffic around the product outweighs that of reading B again from the last cache.
+    const bool tall = single && p_.b_packed && p_.m >= 512 && p_.k <= 768 && p_.n <= kWidest;
+    resident_ = p_.k * p_.n <= (tall ? 16 * kResident : kResident);
     // With few rows B is read about once, and the whole of a small one stays in the L1 cache.
     b_in_place_ = single && !p_.b_packed && p_.b_n == 1 && (p_.m <= 2 * kTileRows || p_.k * p_.b_k <= 8192);
   }
@@ -60,7 +63,7 @@ class Multiplication {
   NPU_OUTLINE void run() {
     // Reading an element of B takes as long as several multiply-adds.
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
-    i64 most_rows = p_.b_packed ? 192 : 512, most_columns = kPanel, most_depth = pairs_ ? 2 * kDepth : kDepth;
+    i64 most_rows = p_.b_packed ? 256 : 512, most_columns = kPanel, most_depth = pairs_ ? 2 * kDepth : kDepth;
     if (dots_) {
       most_rows = 16, most_columns = 512, most_depth = 4096;
     } else if (p_.m <= 2 * kTileRows) {
@@ -71,7 +74,7 @@ class Multiplication {
         most_depth = p_.m <= 4 && p_.k * p_.n > 32 * kResident ? 8 : 16;
       }
     } else if (p_.b_packed && (size_ == 4 || pairs_) && resident_) {
-      most_rows = resident_rows(p_.n), most_columns = 1024;
+      most_rows = p_.k * p_.n > kResident ? 48 : resident_rows(p_.n), most_columns = kWidest;
     } else if (!a_in_place_) {
       most_rows = 192, most_columns = 384, most_depth /= 2;
     } else if (p_.k <= 128) {
@@ -83,6 +86,7 @@ class Multiplication {
   }
 
  private:
+  static constexpr i64 kWidest = 3072;  // block of whole rows
   Context& ctx_;
   const Matmul& p_;
   const i64 size_;
@@ -107,7 +111,8 @@ class Multiplication {
     }
   }
 
-  void add_slice(const Blocks::Block& block, i64 k0, f32* c, i64 ld, f32* b_buffer, f32* a_buffer, Lookahead& next) const {
+  void add_slice(const Blocks::Block& block, i64 k0, f32* c, i64 ld, f32* b_buffer, f32* a_buffer,
+                 Lookahead& next) const {
     const i64 depth = least(depth_, p_.k - k0), rows = block.m1 - block.m0;
     const Left a = left(block, k0, depth, a_buffer);
     const char* b = shifted(p_.b, block.batch * p_.b_batch * size_);
@@ -163,7 +168,8 @@ class Multiplication {
         split_pairs(buffer, panel, (depth + 1) / 2, ceil_div(columns, kStrip));
       } else {
         for (i64 c = 0; c < columns; c += kStrip) {
-          stage(buffer + c, kPanel, p_.element, shifted(panel.data, c / kStrip * panel.strip_bytes), kStrip, 1, depth, kStrip);
+          stage(buffer + c, kPanel, p_.element, shifted(panel.data, c / kStrip * panel.strip_bytes), kStrip, 1, depth,
+                kStrip);
         }
       }
     } else {
@@ -175,12 +181,15 @@ class Multiplication {
     return {buffer, kPanel * 4, kStrip * 4};
   }
 
+  // Where B stays in cache, fetches this block's destination and the next block's operands.
   void look_around(Lookahead& next, const Blocks::Block& block) const {
     const i64 rows = block.m1 - block.m0;
     if (p_.k == 0 || block.n1 - block.n0 < p_.n) return;
     sink_of(p_).announce(next, block.batch, block.m0, block.m1);
-    if (p_.a_m == p_.k) next.add(shifted(p_.a, (block.batch * p_.a_batch + block.m1 * p_.k) * size_), rows * p_.k * size_);
-    if (p_.b_batch && p_.b_batch <= p_.k * p_.n) next.add(shifted(p_.b, (block.batch + 1) * p_.b_batch * size_), p_.b_batch * size_);
+    const char* a_after = shifted(p_.a, (block.batch * p_.a_batch + block.m1 * p_.k) * size_);
+    const char* b_after = shifted(p_.b, (block.batch + 1) * p_.b_batch * size_);
+    if (p_.a_m == p_.k) next.add(a_after, rows * p_.k * size_);
+    if (p_.b_batch && p_.b_batch <= p_.k * p_.n) next.add(b_after, p_.b_batch * size_);
     next.pace(rows, p_.n, pairs_ ? (p_.k + 1) / 2 : p_.k);
   }
 

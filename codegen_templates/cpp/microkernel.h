@@ -192,13 +192,18 @@ void multiply_tile(const Product& p, Lookahead::Turn ahead) {
     if (k_bytes == 4) {
       for (; left >= kSteps; left -= kSteps) {
         prefetch();
-        NPU_UNROLL for (int k = 0; k < kSteps; ++k) step([&](int r) NPU_IN_PLACE { return a_at[r / 2] + r % 2 * row_bytes + 4 * k; });
+        NPU_UNROLL for (int k = 0; k < kSteps; ++k) {
+          step([&](int r) NPU_IN_PLACE { return a_at[r / 2] + r % 2 * row_bytes + 4 * k; });
+        }
         NPU_UNROLL for (int r = 0; r < Rows; r += 2) a_at[r / 2] = advanced(a_at[r / 2], 4 * kSteps);
       }
     } else {
       for (; left >= kSteps; left -= kSteps) {
         prefetch();
-        NPU_UNROLL for (int k = 0; k < kSteps; ++k) step([&](int r) NPU_IN_PLACE { return a_at[0] + 4 * r; }), a_at[0] = advanced(a_at[0], k_bytes);
+        NPU_UNROLL for (int k = 0; k < kSteps; ++k) {
+          step([&](int r) NPU_IN_PLACE { return a_at[0] + 4 * r; });
+          a_at[0] = advanced(a_at[0], k_bytes);
+        }
       }
       a_at[1] = a_at[0] + 8, a_at[2] = a_at[0] + 16;
     }
@@ -250,7 +255,8 @@ NPU_OUTLINE void multiply(const Product& whole, i64 rows, i64 strips, Lookahead*
       p.b.data = shifted(whole.b.data, strip * whole.b.strip_bytes);
       p.c = whole.c + row * whole.ldc + strip * kStrip;
       const Tile& tile = tile_for<Words>(height, strips - strip, simd::UpTo<kTileRows * kPanelStrips>());
-      tile.multiply(p, next ? next->take(tile.steps == 1 ? p.depth : p.depth / tile_steps(kTileRows)) : Lookahead::Turn{shifted(p.c, 0), 0});
+      const i64 turns = tile.steps == 1 ? p.depth : p.depth / tile_steps(kTileRows);
+      tile.multiply(p, next ? next->take(turns) : Lookahead::Turn{shifted(p.c, 0), 0});
       strip += tile.strips;
     }
     row += height;
@@ -273,7 +279,8 @@ NPU_INLINE Quad fold_four(const Floats (&v)[4]) {
 
 // c[r][n] = a[r] . b[n] for four rows of b, of which those past `columns` repeat the last.
 template <class T, int Rows>
-NPU_INLINE void dot_tile(const f32* a, i64 lda, const T* b, i64 ldb, i64 columns, i64 depth, f32* c, i64 ldc, bool add) {
+NPU_INLINE void dot_tile(const f32* a, i64 lda, const T* b, i64 ldb, i64 columns, i64 depth, f32* c, i64 ldc,
+                         bool add) {
   Floats sums[Rows][4];
   NPU_UNROLL for (int i = 0; i < Rows * 4; ++i) sums[i / 4][i % 4] = Floats{};
   const T* from[4];
@@ -372,7 +379,9 @@ struct Sink {
 
   // Adds what the delivery of these whole rows will touch.
   void announce(Lookahead& next, i64 batch, i64 m0, i64 m1) const {
-    const auto add = [&](const void* data, i64 size) { next.add(shifted(data, (batch * m + m0) * n * size), (m1 - m0) * n * size); };
+    const auto add = [&](const void* data, i64 size) {
+      next.add(shifted(data, (batch * m + m0) * n * size), (m1 - m0) * n * size);
+    };
     if (!epilogue) return add(closure, 4);
     for (int i = 0; i < 2; ++i) {
       if (touched[i].data) add(touched[i].data, touched[i].element_bytes);
@@ -401,10 +410,12 @@ struct Blocks {
     if (m <= most_rows && n <= most_columns && threads == 1) return;
     down = ceil_div(m, most_rows);
     across = ceil_div(n, most_columns);
-    // A few blocks must divide evenly. Cutting the longer side leaves each thread the least to read.
+    // A few blocks must divide evenly. Cutting the longer side leaves each thread the least to read, but blocks of
+    // whole rows stay whole.
     const i64 panels = ceil_div(n, kPanel);
-    while (count = batch * down * across, count % threads && count < 8 * threads) {
-      if (across < panels && (n >= m || m < 2 * kTileRows * (down + 1))) ++across;
+    const bool cut_across = n >= m && (across > 1 || down == 1);
+    while (count = batch * down * across, count % threads && count < 12 * threads) {
+      if (across < panels && (cut_across || m < 2 * kTileRows * (down + 1))) ++across;
       else if (m >= kTileRows * (down + 1)) ++down;
       else break;
     }
@@ -430,7 +441,9 @@ inline Right packed_panel(const void* data, i64 words, i64 k0, i64 n0, i64 size 
 }
 
 inline void add_panel(Lookahead& next, const Right& packed, i64 words) {
-  for (i64 strip = 0; strip < kPanelStrips; ++strip) next.add(shifted(packed.data, strip * packed.strip_bytes), words * packed.k_bytes);
+  for (i64 strip = 0; strip < kPanelStrips; ++strip) {
+    next.add(shifted(packed.data, strip * packed.strip_bytes), words * packed.k_bytes);
+  }
 }
 
 // The k and column of the product that follows (k0, n) in a block, or that opens the next block.
@@ -445,7 +458,7 @@ inline Position following(const Blocks::Block& block, i64 k1, i64 k0, i64 n, i64
 }
 
 // Products are at most this deep: the rows of a tile then stay in the L1 cache, and a panel in L2.
-constexpr i64 kDepth = 768;
+constexpr i64 kDepth = W == kStrip ? 768 : 384;
 
 // A B of at most this many elements stays in the L2 cache. Blocks then take a few whole rows, and what needs
 // prefetching is the rows before and after the product.

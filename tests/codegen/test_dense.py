@@ -115,6 +115,14 @@ def test_matmul_of_broadcast_operands(dense):
         assert_product(dense.matmul(a, b)(), a, b)
 
 
+@pytest.mark.parametrize("shape", [(1, 515, 700, 200), (1, 2, 4200, 1003)], ids=str)
+def test_matmul_with_large_weights(dense, shape):
+    batch, m, n, k = shape
+    a, b = torch.randn(batch, m, k), torch.randn(batch, k, n)
+    for packed in (False, True):
+        assert_product(dense.matmul(a, b, packed)(), a, b)
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_long_sums_are_blocked(dense, packed):
     a, b = torch.full((1, 16, 300_000), 0.1), torch.ones(1, 300_000, 16)
