@@ -44,6 +44,8 @@ struct Matmul {
 
 // A 2-d convolution of fp32 images whose channel stride is 1. The epilogue sees batch 0, m = the flat index of
 // (image, output row, output column), and n = the output channel.
+// kWinograd is the faster from 16 channels and 16 output pixels on. It subtracts inputs from each other, so an
+// infinite one can give NaN where kDirect gives an infinity.
 struct Convolution {
   i64 images, height, width, channels;
   i64 out_height, out_width, out_channels;
