@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.scalar_ops import OPS
-from npu_inductor.ir.sizes import Size
 from npu_inductor.ir.sweeps import needed, schedule
 from npu_inductor.ir.values import Checked, Const, Load, Op, Position, Reduce, Scan, Value
 from npu_inductor.passes.transfers import Route, Transfer
@@ -21,7 +20,10 @@ Axes = frozenset[int]
 _WORD = 4
 _RESERVE = 2048  # bytes, for scalars and the temporaries of small tiles
 _COSTLY = 14  # an op of this cost or more is a sequence of instructions with temporaries of its own
-_SCRATCH = {**dict.fromkeys(("cast", "where", "eq", "ne", "lt", "le", "gt", "ge", "round_f16", "round_bf16"), 1), "pow": 8}
+_SCRATCH = {
+    **dict.fromkeys(("cast", "where", "eq", "ne", "lt", "le", "gt", "ge", "round_f16", "round_bf16"), 1),
+    "pow": 8,
+}
 
 
 class BufferUse:
@@ -71,10 +73,18 @@ class BufferUse:
         for value in self.kernel.values:
             if isinstance(value, Reduce | Scan):
                 # The accumulator of a loop, and the identity that stands in the lanes past the end.
-                padded = looped or any(not _is_multiple(self.kernel.sizes[k], self.alignment(dims)[k]) for k in inner)
-                widths[along(self.kernel.axes_of[value] | inner)] += max(_WORD, value.dtype.itemsize) * (looped + padded)
+                padded = looped or not all(self._is_aligned(axis, dims) for axis in inner)
+                widths[along(self.kernel.axes_of[value] | inner)] += max(_WORD, value.dtype.itemsize) * (
+                    looped + padded
+                )
         if not self.target.moves_boxes:
             return list(widths.items())
+        for value in self.kernel.values:
+            if isinstance(value, Position):  # the lanes' numbers, and their sum with the tile's start
+                widths[along(value.index.axes)] += 2 * value.dtype.itemsize
+        if any(isinstance(value, Reduce | Checked) for value in self.kernel.values):
+            for axis in dims:  # the same, and the size to compare them with
+                widths[(axis,)] += 3 * _WORD * (axis not in whole or not self._is_aligned(axis, dims))
         for arg, axes, wider in self.broadcasts:
             if along(axes) != along(wider):
                 if axes <= whole:
@@ -86,6 +96,8 @@ class BufferUse:
             transfer, width = route.transfer(dims), route.access.dtype.itemsize
             own = along(route.axes)
             widths[own] += width * self.target.copies * self._uses(route, looped)
+            if width == 1:  # bytes are widened by way of fp16 and fp32
+                widths[own] += 2 * _WORD
             if transfer is Transfer.TRANSPOSED:
                 widths[own] += 2 * max(_WORD, width)
             elif transfer is Transfer.ELEMENTS:
@@ -104,9 +116,9 @@ class BufferUse:
         rereads = sum(load in values for _, values in self.sweeps) if looped else 0
         return stores + max(rereads, load in self.kernel.axes_of)
 
-
-def _is_multiple(size: Size, step: int) -> bool:
-    return isinstance(size, int) and size % step == 0
+    def _is_aligned(self, axis: int, dims: tuple[int, ...]) -> bool:
+        size = self.kernel.sizes[axis]
+        return isinstance(size, int) and size % self.alignment(dims)[axis] == 0
 
 
 def _takes_scalars(value: Value) -> bool:

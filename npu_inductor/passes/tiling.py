@@ -20,11 +20,11 @@ _MAX_DIMS = 3
 _MAX_CHOICES = 6  # axes that are considered as dims
 _SMALL_TILE = 2048  # elements; a smaller tile is not worth another core
 _DYNAMIC_TILE = 4096  # elements; room for sizes that turn out larger than the first call's
-_SHORTEST_DYNAMIC_ROW = 128
+_SHORTEST_DYNAMIC, _SHORTEST_DYNAMIC_ROW = 32, 128
 _MANY_TRIPS = 1024
 
 # Relative costs. They rank tilings, and are not times.
-_PER_TRIP, _PER_BURST, _PER_SCALAR_ACCESS, _BYTES_PER_UNIT, _LANES = 400, 4, 40, 32, 64
+_PER_PROGRAM, _PER_TRIP, _PER_BURST, _PER_SCALAR_ACCESS, _BYTES_PER_UNIT, _LANES = 100, 400, 4, 40, 32, 64
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Search:
         self.routes = list(routes(kernel).values())
         self.use = BufferUse(kernel, self.routes, target)
         self.sweeps = len(schedule(kernel).sweeps)
-        self.sizes = [max(1, sz.hint(size)) for size in kernel.sizes]
+        self.sizes = [max(1 if sz.is_static(size) else _SHORTEST_DYNAMIC, sz.hint(size)) for size in kernel.sizes]
         self.dynamic = {axis for axis, size in enumerate(kernel.sizes) if not sz.is_static(size)}
         self.spannable = set() if adjustable else {axis for axis in range(kernel.rank) if axis not in self.dynamic}
         if self.sweeps > 1 and not any_size:
@@ -86,7 +86,7 @@ class _Search:
     def _span(self, axis: int, step: int) -> int:
         size = self.sizes[axis]
         if axis in self.dynamic and axis in self.spannable:
-            size = int(min(sz.bounds(self.kernel.sizes[axis])[1], max(_SHORTEST_DYNAMIC_ROW, 1 << size.bit_length())))
+            size = max(_SHORTEST_DYNAMIC_ROW, 1 << size.bit_length())
         return self._rounded(max(2, size), step, up=True)
 
     def _whole(self, extents: dict[int, int]) -> frozenset[int]:
@@ -158,7 +158,8 @@ class _Search:
         elif tiles * inner > _MANY_TRIPS and math.prod(min(e, self.sizes[k]) for k, e in extents.items()) < 8:
             loops = len(self.routes)
         rereads = 1 if kernel.inner_axes <= tiling.whole else max(1, self.sweeps)
-        return loops, -(-tiles // self.target.cores) * inner * rereads * trip
+        starting = min(tiles, self.target.cores) * _PER_PROGRAM
+        return loops, starting + -(-tiles // self.target.cores) * inner * rereads * trip
 
     def grown(self, tiling: Tiling) -> Tiling:
         extents, steps = dict(tiling.extents), self.use.alignment(tiling.dims)

@@ -4,10 +4,11 @@ The emulator stands in for both packages, so these calls run there too.
 """
 
 import contextlib
+import importlib
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,12 @@ def cann_version() -> str | None:
                 if found := re.search(line, path.read_text(errors="replace"), re.MULTILINE | re.IGNORECASE):
                     return found[1]
     return None
+
+
+def claim_backend(backend: Callable[..., Any]) -> None:
+    """torch_npu starts torchair at the mere name "npu", unless its own table has a backend of that name."""
+    if _torch_npu() is not None:
+        importlib.import_module("torch_npu.dynamo")._global_npu_backend["npu"] = backend
 
 
 def is_capturing() -> bool:
