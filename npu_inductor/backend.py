@@ -39,5 +39,5 @@ def backend(
 
 def register() -> None:
     """Make `backend="npu"` mean this compiler, also where torch_npu has taken that name for its own."""
-    ascend.claim_backend(backend)
+    ascend.forestall_torchair(backend)
     tracing.take_name("npu", backend)

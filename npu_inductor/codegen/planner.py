@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ _LITERALS = {torch.dtype: "dtype", torch.device: "device", torch.layout: "layout
 
 
 def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.Plan:
-    steps = _Planner(program, emitter).region(program.steps, set(program.given))
+    steps = _Planner(program, emitter).region(program.steps, set(program.given), nodes.resources(program.outputs))
     every = list(nodes.all_steps(program.steps))
     calls = [step for step in every if isinstance(step, nodes.Call)]
     written = frozenset[nodes.Resource]().union(*(step.writes for step in program.steps))
@@ -110,7 +110,6 @@ class _Planner:
         self.uses = _uses(program.steps)
         written = frozenset[nodes.Resource]().union(*(step.writes for step in program.steps))
         self.uses.update(nodes.resources((program.outputs, list(program.constants))) | (written & program.given))
-        self.given = program.given
         # These come into being by being assigned.
         self.assigned = {
             made
@@ -119,8 +118,10 @@ class _Planner:
             for made in (nodes.resources(step.results) if isinstance(step, nodes.Call) else nodes.own_writes(step))
         }
 
-    def region(self, region: nodes.Region, existing: set[nodes.Resource]) -> tuple[plan.Step, ...]:
-        """A tensor is allocated before its first write, and released by the innermost region that holds all its uses."""
+    def region(
+        self, region: nodes.Region, existing: set[nodes.Resource], results: Set[nodes.Resource] = frozenset()
+    ) -> tuple[plan.Step, ...]:
+        """A tensor is allocated before its first use, and released by the innermost region that holds all its uses."""
         steps: list[plan.Step] = []
         seen: Counter[nodes.Resource] = Counter()
         outside = frozenset(existing) if region is not self.top else frozenset()
@@ -128,7 +129,7 @@ class _Planner:
             uses = _uses(group)
             inside = {used for used, count in uses.items() if count == self.uses[used] and used not in existing}
             written = frozenset[nodes.Resource]().union(*(step.writes for step in group))
-            fresh = [buffer for buffer in written - existing - self.assigned if isinstance(buffer, Buffer)]
+            fresh = [buffer for buffer in uses.keys() - existing - self.assigned if isinstance(buffer, Buffer)]
             for buffer in _by_name(fresh):
                 # A result whose size depends on the branch taken is allocated inside the branch.
                 sized_inside = not nodes.resources(buffer.whole).isdisjoint(written - {buffer})
@@ -138,13 +139,15 @@ class _Planner:
             if emitted:
                 steps += self.emitter.emit(group, frozenset(buffer for buffer in fresh if buffer in inside))
             else:
-                steps.append(self._step(group[0], existing))
+                steps.append(self._step(group[0], existing, written - inside))
             hidden = inside if emitted or nodes.has_regions(group[0]) else set()
             existing |= written - hidden
             seen.update(uses)
             done = [used for used in uses if seen[used] == self.uses[used] and used in existing and used not in outside]
             if names := tuple(used.name for used in _by_name(done) if not isinstance(used, sizes.Symbol)):
                 steps.append(plan.Free(names))
+        # No kernel writes a tensor that has no elements.
+        steps += [layout(buffer) for buffer in _by_name(results - existing) if isinstance(buffer, Buffer)]
         return tuple(steps)
 
     def _groups(self, region: nodes.Region) -> Iterator[tuple[nodes.Region, bool]]:
@@ -154,7 +157,7 @@ class _Planner:
             else:
                 yield from (((step,), emitted) for step in run)
 
-    def _step(self, step: nodes.Step, existing: set[nodes.Resource]) -> plan.Step:
+    def _step(self, step: nodes.Step, existing: set[nodes.Resource], results: Set[nodes.Resource]) -> plan.Step:
         if isinstance(step, nodes.Call):
             kwargs = {key: argument(value) for key, value in step.kwargs.items()}
             bindings = tuple(map(_binding, step.bindings))
@@ -174,7 +177,7 @@ class _Planner:
         if isinstance(step, nodes.Assert):
             return plan.Assert(sizes.to_plain(step.condition), step.message)
         if isinstance(step, nodes.If):
-            then, otherwise = (self.region(inner, set(existing)) for inner in step.regions)
+            then, otherwise = (self.region(inner, set(existing), results) for inner in step.regions)
             return plan.If(_scalar(step.predicate), then, otherwise, step.strategy, step.origin.location)
         assert isinstance(step, nodes.While), step
         test, body = (self.region(inner, set(existing)) for inner in step.regions)

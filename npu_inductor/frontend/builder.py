@@ -55,10 +55,10 @@ class Builder:
         return Symbol(f"s{next(self._numbers)}", kind, lower, upper, hint)
 
     def opaque(self) -> Opaque:
-        return Opaque(f"o{next(self._numbers)}")
+        return Opaque(f"obj{next(self._numbers)}")
 
     def buffer(self, layout: Layout) -> Buffer:
-        return Buffer(f"b{next(self._numbers)}", *layout)
+        return Buffer(f"buf{next(self._numbers)}", *layout)
 
     def new(self, dtype: torch.dtype, shape: Sequence[Size], strides: Sequence[Size] | None = None) -> View:
         strides = sizes.contiguous_strides(shape) if strides is None else tuple(strides)

@@ -83,7 +83,7 @@ def receive(b: Builder, scope: Scope, traced: Any) -> tuple[Any, list[nodes.Bind
     for value, holder in tensors:
         if is_plain(value):
             try:
-                buffers[holder] = Buffer(holder.name.replace("o", "b"), *layout(scope, value))
+                buffers[holder] = b.buffer(layout(scope, value))
             except Unsupported:  # its sizes cannot be expressed, so it stays opaque
                 continue
     bindings = [binding._replace(tensor=buffers.get(binding.tensor, binding.tensor)) for binding in bindings]

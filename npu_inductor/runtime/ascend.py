@@ -136,3 +136,9 @@ def build(
             compiled[programs, 1, 1](*args, *tail, stream=stream(index))
 
     return launch
+
+
+def forestall_torchair(backend: Any) -> None:
+    """torch_npu starts torchair at the mere name "npu", unless it already holds a backend for that name."""
+    if (dynamo := getattr(_torch_npu(), "dynamo", None)) is not None:
+        dynamo._global_npu_backend["npu"] = backend
