@@ -1,11 +1,29 @@
 import os
+import tempfile
 
 import pytest
 import torch
+import triton_checks
 
 os.environ["NPU_INDUCTOR_VERIFY"] = "1"
+
+
+def pytest_configure(config):
+    """Each run starts with an empty cache, unless one is named. Workers and child processes share it."""
+    if not os.environ.get("NPU_INDUCTOR_CACHE_DIR"):
+        folder = tempfile.TemporaryDirectory(prefix="npu_inductor_tests_")
+        os.environ["NPU_INDUCTOR_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def vendor_accepts_every_ascend_kernel():
+    """One run of the vendor's compiler for each file of tests, since starting it costs more than a kernel does."""
+    with triton_checks.plans() as plans:
+        yield
+    triton_checks.assert_vendor_accepts(plans)
