@@ -22,9 +22,9 @@ def backend(
 ) -> Callable[..., Any]:
     reports = recording.active()
 
-    def compile_graph(graph: fx.GraphModule, inference: bool) -> Executable:
+    def compile_graph(graph: fx.GraphModule, frozen: Mapping[int, Any]) -> Executable:
         with torch_api.outside_tracing():
-            plan, constants = pipeline.compile_graph(graph, parsed)
+            plan, constants = pipeline.compile_graph(graph, parsed, frozen)
             # A backward belongs to its forward's reports, even if they have closed since.
             for report in {*reports, *recording.active()}:
                 report.add(plan)
@@ -32,7 +32,7 @@ def backend(
 
     try:
         parsed = Options.parse(options, mode)
-        return tracing.compile_graphs(module, example_inputs, compile_graph)
+        return tracing.compile_graphs(module, example_inputs, compile_graph, parsed.freezing)
     except Error as error:
         raise tracing.through_dynamo(error, backend) from error
 

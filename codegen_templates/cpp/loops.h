@@ -64,6 +64,12 @@ constexpr int kMaxShares = 64;
 // The thread that owns a row of a scatter's destination. Neighbouring rows may share a cache line, so they go together.
 NPU_INLINE int owner(i64 row, int threads) { return int(u64(u32(row >> 3) * 0x9E3779B1u) * u64(threads) >> 32); }
 
+// An `Epilogue` that calls the lambda that is its closure.
+template <class Lambda>
+void through(const void* closure, i64 batch, i64 m0, i64 m1, i64 n0, i64 n1, const f32* tile, i64 ld) {
+  (*static_cast<const Lambda*>(closure))(batch, m0, m1, n0, n1, tile, ld);
+}
+
 // Lets Ctrl-C end a loop: about once a second, Python's signal handlers run.
 class Interrupts {
  public:

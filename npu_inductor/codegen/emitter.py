@@ -7,6 +7,7 @@ from typing import Any
 
 from npu_inductor.ir import nodes, printer
 from npu_inductor.ir.buffers import Buffer
+from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.values import Fault
 from npu_inductor.runtime import plan
@@ -43,7 +44,7 @@ class Emitter(abc.ABC):
     def fault_code(self, fault: Fault) -> int:
         return self.faults.setdefault(fault, len(self.faults) + 1)
 
-    def register(self, kernel: Kernel, text: str, comment_mark: str, **fields: Any) -> str:
+    def register(self, kernel: Kernel | Dense, text: str, comment_mark: str, **fields: Any) -> str:
         """Name a kernel whose source calls it `NAME`. Identical kernels get one name, and are built once."""
         key = text + repr(fields)
         if key not in self._by_text:

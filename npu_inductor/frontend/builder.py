@@ -47,6 +47,9 @@ class Builder:
         self.inputs: set[Buffer] = set()
         # Scalars that were read from a tensor. Kernels load them from there, so that the host need not wait.
         self.sources: dict[Symbol, View] = {}
+        # Images that come from a convolution, and that stay channels last on their way to the next.
+        self.channels_last: set[Buffer] = set()
+        self._follows_convolution = False
         self.out: Any = None
         self.origin = Origin("")
         self._numbers = itertools.count()
@@ -68,9 +71,19 @@ class Builder:
         """A new tensor with the same order of dims in memory, and no gaps or overlaps."""
         return self.new(dtype or layout.dtype, layout.shape, dense_strides(layout.shape, layout.strides))
 
+    def expect(self, out: Any, operands: Sequence[View]) -> None:
+        """Start on an op that makes `out` from these operands."""
+        self.out = out
+        self._follows_convolution = any(view.rank == 4 and view.buffer in self.channels_last for view in operands)
+
     def result(self, position: int | None = None) -> View:
         """A new tensor for the op's result."""
-        return self.like(self.out if position is None else self.out[position])
+        layout = self.out if position is None else self.out[position]
+        if not (self._follows_convolution and len(layout.shape) == 4):
+            return self.like(layout)
+        result = self.new(layout.dtype, layout.shape, sizes.contiguous_strides(layout.shape, (0, 2, 3, 1)))
+        self.channels_last.add(result.buffer)
+        return result
 
     @contextlib.contextmanager
     def loop(self, shape: Sequence[Size], inner: Sequence[int] = ()) -> Iterator["Loop"]:

@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,8 +34,8 @@ _IGNORED = (
 )
 
 
-def lower(module: fx.GraphModule, target: Target, options: Options) -> nodes.Program:
-    """Every node of the graph must carry its traced value."""
+def lower(module: fx.GraphModule, target: Target, options: Options, frozen: Mapping[int, torch.Tensor]) -> nodes.Program:
+    """Every node of the graph must carry its traced value. The inputs at the `frozen` positions become constants."""
     b = Builder(target, options)
     scope = Scope(b.symbol)
     traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
@@ -43,7 +43,10 @@ def lower(module: fx.GraphModule, target: Target, options: Options) -> nodes.Pro
     inputs = tuple(b.opaque() if holder is None else holder for holder in inputs)
     b.inputs = {holder for holder in inputs if isinstance(holder, Buffer)}
     lowering = GraphLowering(b, scope, Origin(""), 0)
-    values = lowering.run(module, [tensors.as_value(holder) for holder in inputs])
+    given = [tensors.as_value(holder) for holder in inputs]
+    for position, value in frozen.items():
+        given[position] = tensors.constant(b, value.detach())
+    values = lowering.run(module, given)
     b.origin = Origin("output")
     returned = tensors.leaves(_traced(module.graph.output_node().args[0]))
     outputs = tuple(tensors.conform(b, scope, value, wanted) for value, wanted in zip(values, returned))

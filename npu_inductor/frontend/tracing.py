@@ -13,20 +13,22 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from npu_inductor.errors import Error
+from npu_inductor.frontend import freezing
 from npu_inductor.runtime.executor import Executable
 
 
 def compile_graphs(
-    module: fx.GraphModule, example_inputs: Sequence[Any], compile_graph: Callable[[fx.GraphModule, bool], Executable]
+    module: fx.GraphModule, example_inputs: Sequence[Any], compile_graph: Callable[[fx.GraphModule, dict[int, torch.Tensor]], Executable], freeze: bool
 ) -> Callable[..., Any]:
-    """`compile_graph` gets each graph, and whether it is for inference alone. A backward may come later, on any thread."""
+    """`compile_graph` gets each graph, and its frozen inputs. A backward may come later, on any thread."""
     bare: list[Callable[..., Any]] = []
 
     def training(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _boxed(compile_graph(graph, False))
+        return _boxed(compile_graph(graph, {}))
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        executable = compile_graph(graph, True)
+        frozen = freezing.freeze(module, example_inputs) if freeze and len(inputs) == len(example_inputs) else {}
+        executable = compile_graph(graph, frozen)
         if len(inputs) == len(example_inputs) and _needs_no_wrappers(example_inputs):
             bare.append(executable.function())
         return _boxed(executable)

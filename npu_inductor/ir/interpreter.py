@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from npu_inductor.errors import KernelError, KernelIndexError
-from npu_inductor.ir import nodes, sizes
+from npu_inductor.ir import dense, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
@@ -71,6 +71,8 @@ class Machine:
         for step in region:
             if isinstance(step, Kernel):
                 _Points(self, step).run()
+            elif isinstance(step, dense.Dense):
+                self._dense(step)
             elif isinstance(step, nodes.Call):
                 self._call(step)
             elif isinstance(step, nodes.Assign):
@@ -83,6 +85,15 @@ class Machine:
                 self.run(step.then if self.value(step.predicate) else step.otherwise)
             else:
                 self._loop(step)
+
+    def _dense(self, step: dense.Dense) -> None:
+        given = {name: self.value(view) for name, view in step.operands.items()}
+        settings = {name: self.scalar(value) for name, value in step.settings.items()}
+        results = [self.value(view) for view in step.results.values()]
+        for result, value in zip(results, dense.reference(step.routine, given, settings, results[0].shape[-1])):
+            result.copy_(value)
+        if step.epilogue:
+            self.run((step.epilogue,))
 
     def _call(self, call: nodes.Call) -> None:
         returned = torch_calls.find_op(call.op)(

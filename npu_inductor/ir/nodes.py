@@ -12,6 +12,7 @@ import torch
 
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
+from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.kernel import Kernel, Origin
 from npu_inductor.ir.sizes import Scalar, Symbol
 from npu_inductor.runtime.reasons import Reason
@@ -165,7 +166,7 @@ class While:
         return own.union(*(step.writes for step in self.test + self.body))
 
 
-Step = Kernel | Call | Assign | Assert | If | While
+Step = Kernel | Dense | Call | Assign | Assert | If | While
 Region = tuple[Step, ...]
 
 

@@ -8,6 +8,7 @@ import torch
 
 from npu_inductor.ir import nodes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
+from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Origin
 from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Position, Reduce, Scan, Value
@@ -21,8 +22,8 @@ def show(program: nodes.Program) -> str:
     return "\n".join([f"program({inputs}):", *_indent(lines)])
 
 
-def show_kernel(kernel: Kernel) -> str:
-    return "\n".join(_kernel(kernel))
+def show_kernel(kernel: Kernel | Dense) -> str:
+    return "\n".join(_step(kernel))
 
 
 def provenance(origins: Sequence[Origin]) -> list[str]:
@@ -68,6 +69,10 @@ def _region(region: nodes.Region) -> list[str]:
 def _step(step: nodes.Step) -> list[str]:
     if isinstance(step, Kernel):
         return list(_kernel(step))
+    if isinstance(step, Dense):
+        given = [f"{key}={_argument(value)}" for key, value in {**step.operands, **step.settings}.items()]
+        call = f"{_argument(list(step.results.values()))} = {step.routine}({', '.join(given)})"
+        return [f"{call}, then:", *_indent(list(_kernel(step.epilogue)))] if step.epilogue else [call]
     if isinstance(step, nodes.Call):
         args = [*map(_argument, step.args), *(f"{key}={_argument(value)}" for key, value in step.kwargs.items())]
         how = f"eager, as {step.reason.text}" if step.reason else "library"

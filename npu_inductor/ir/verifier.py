@@ -47,6 +47,8 @@ def _region(program: nodes.Program, region: nodes.Region, defined: set[nodes.Res
             yield from _region(program, step.body, set(defined))
         elif isinstance(step, Kernel):
             yield from _kernel(step, program)
+        elif isinstance(step, nodes.Dense) and step.epilogue:
+            yield from _kernel(step.epilogue, program)
         defined |= nodes.own_writes(step)
 
 

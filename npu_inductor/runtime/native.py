@@ -44,6 +44,11 @@ def services_address() -> int:
     return ctypes.addressof(_services())
 
 
+def scratch_bytes() -> int:
+    """The memory that is kept between calls, for the intermediates of all regions. No call may be running."""
+    return sum(ctypes.c_int64.from_address(block).value for block in _services().spare if block)
+
+
 def region(library: Path, name: str) -> Callable[[bytes], int]:
     """It takes its packed arguments, runs with the GIL released, and returns a fault code."""
     return ctypes.CDLL(str(library))[name]

@@ -5,18 +5,20 @@ import re
 from typing import Any
 
 from npu_inductor.codegen import templates
+from npu_inductor.codegen.cpp.dense import SOURCES, DenseScheme
 from npu_inductor.codegen.cpp.scalars import Scalars
 from npu_inductor.codegen.cpp.schemes import Scheme
 from npu_inductor.codegen.cpp.statements import Statements
 from npu_inductor.codegen.emitter import NAME, Emitter
 from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import Buffer, View
+from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.passes.memory import assign_slots
 from npu_inductor.runtime import plan
 from npu_inductor.targets.host import HostTarget
 
-HEADERS = ("runtime.h", "simd.h", "simd_ops.h", "simd_memory.h", "vecmath.h", "loops.h")
+HEADERS = ("runtime.h", "simd.h", "simd_ops.h", "simd_memory.h", "vecmath.h", "dense.h", "loops.h")
 # Kernels go into translation units of about this many characters, which build in parallel.
 _UNIT_SIZE = 12_000
 
@@ -27,13 +29,14 @@ class CppEmitter(Emitter):
         self.target = target
         self._prototypes: dict[str, str] = {}
         self._regions: list[str] = []
+        self._routines: dict[str, None] = {}
 
     def gathers_runs(self) -> bool:
         return True
 
     def takes(self, step: nodes.Step) -> bool:
         return all(
-            isinstance(inner, Kernel | nodes.If) or (isinstance(inner, nodes.While) and not inner.trips)
+            isinstance(inner, Kernel | Dense | nodes.If) or (isinstance(inner, nodes.While) and not inner.trips)
             for inner in nodes.all_steps((step,))
         )
 
@@ -72,14 +75,17 @@ class CppEmitter(Emitter):
                 units.append("")
             units[-1] += kernel.source + "\n"
         units[-1] += "".join(self._prototypes.values()) + "\n" + "\n".join(self._regions)
+        units += [
+            templates.verbatim("cpp/microkernel.h") + templates.verbatim(f"cpp/{name}") for name in self._routines
+        ]
         header = "".join(templates.verbatim(f"cpp/{name}") for name in HEADERS)
         return {**super().finish(), "isa": self.target.isa, "header": header, "units": tuple(units)}
 
     def _region(self, steps: nodes.Region, size: Scalars, called: dict[str, None]) -> list[str]:
         lines = []
         for step in steps:
-            if isinstance(step, Kernel):
-                scheme = Scheme(step, self.target, self.fault_code)
+            if isinstance(step, Kernel | Dense):
+                scheme = self._scheme(step)
                 name = self._define(step, scheme.text, *scheme.choose())
                 called[name] = None
                 lines.append(f"{name}({', '.join(scheme.text.arguments(size))});")
@@ -98,7 +104,13 @@ class CppEmitter(Emitter):
                 lines += ["for (;;) {", *first, f"if (!{holds}) break;", *second, interrupt, "}"]
         return lines
 
-    def _define(self, kernel: Kernel, text: Statements, template: str, fields: dict[str, Any]) -> str:
+    def _scheme(self, step: Kernel | Dense) -> Scheme | DenseScheme:
+        if isinstance(step, Kernel):
+            return Scheme(step, self.target, self.fault_code)
+        self._routines[SOURCES[step.routine]] = None
+        return DenseScheme(step, self.target, self.fault_code)
+
+    def _define(self, kernel: Kernel | Dense, text: Statements, template: str, fields: dict[str, Any]) -> str:
         parameters = text.parameters()
         forwarded = ", ".join(parameter.split()[-1] for parameter in parameters)
         source = templates.render(

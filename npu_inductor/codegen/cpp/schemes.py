@@ -22,6 +22,16 @@ _FEW_ROWS = 16
 _SHORT_SUM = 128
 
 
+def coordinates(text: Statements, axes: Sequence[int]) -> list[str]:
+    """Statements that take the flat `row` apart into these axes."""
+    extents = [text.kernel.sizes[axis] for axis in axes]
+    lines = []
+    for axis, size, step in zip(axes, extents, sizes.contiguous_strides(extents)):
+        value = "row" if step == 1 else f"row / {text.size(step)}"
+        lines.append(f"i64 i{axis} = {value} % {text.size(size)};" if lines else f"i64 i{axis} = {value};")
+    return lines
+
+
 class Scheme:
     """`template` and `fields` say how to render the kernel; `text` then knows its parameters."""
 
@@ -73,7 +83,7 @@ class Scheme:
             return str(points // per_thread) if points >= 2 * per_thread else None
         return f"{self.text.size(points)} / {per_thread}"
 
-    def _loop(self, axis: int) -> dict[str, Any]:
+    def loop(self, axis: int) -> dict[str, Any]:
         size = self.kernel.sizes[axis]
         ragged = sizes.divide(size, self.lanes) is None
         return {
@@ -88,24 +98,17 @@ class Scheme:
         count = sizes.product(self.kernel.sizes[axis] for axis in rows)
         share_last = last is not None and sizes.hint(count) < min(_FEW_ROWS, self.hints[last] // self.lanes + 1)
         share_last = last is not None and (share_last or not rows)
-        steps = sizes.contiguous_strides([self.kernel.sizes[axis] for axis in rows])
-        coordinates = []
-        for position, (axis, step) in enumerate(zip(rows, steps)):
-            value = "row" if step == 1 else f"row / {self.text.size(step)}"
-            coordinates.append(
-                f"i64 i{axis} = {value}{f' % {self.text.size(self.kernel.sizes[axis])}' if position else ''};"
-            )
         outer = [size for size in self.kernel.sizes[: self.kernel.outer] if not sizes.known_le(1, size)]
         return {
             "rows": self.text.size(count),
-            "coordinates": coordinates,
-            "last": None if last is None else self._loop(last),
+            "coordinates": coordinates(self.text, rows),
+            "last": None if last is None else self.loop(last),
             "share_last": share_last,
             "threads": self._threads(),
             "empty": " || ".join(f"{self.text.size(size)} <= 0" for size in outer),
         }
 
-    def _split(self, values: Sequence[Value], axes: set[int]) -> tuple[list[str], list[str]]:
+    def split(self, values: Sequence[Value], axes: set[int]) -> tuple[list[str], list[str]]:
         """Statements for the values that do not vary along these axes, and for those that do."""
         varies = [value for value in values if self.kernel.axes_of[value] & axes or value in self.text.vectors]
         moving = set(varies)
@@ -119,7 +122,7 @@ class Scheme:
         rows = [k for k in range(kernel.rank) if k != axis]
         across, tiles = self._transposed()
         if across is None:
-            hoisted, body = self._split(kernel.values, set() if axis is None else {axis})
+            hoisted, body = self.split(kernel.values, set() if axis is None else {axis})
             return "pointwise", {
                 **self._nest(rows, axis),
                 "hoisted": hoisted,
@@ -134,10 +137,10 @@ class Scheme:
             loads.append(
                 {"type": self.text.vector_type(load), "address": self.text.address(load.access), "stride": stride}
             )
-        hoisted, body = self._split(kernel.values, {axis, across})
+        hoisted, body = self.split(kernel.values, {axis, across})
         fields = {
             "tiles": loads,
-            "along": self._loop(axis),
+            "along": self.loop(axis),
             "hoisted": hoisted,
             "body": body + self._stores(kernel.stores),
         }
@@ -161,9 +164,9 @@ class Scheme:
         kernel, axis, text = self.kernel, self.axis, self.text
         rows = [k for k in range(kernel.outer) if k != axis]
         inner = sorted(kernel.inner_axes)
-        hoisted, body = self._split(kernel.values, set() if axis is None else {axis})
+        hoisted, body = self.split(kernel.values, set() if axis is None else {axis})
         fields = {
-            "inner": [self._loop(k) for k in inner],
+            "inner": [self.loop(k) for k in inner],
             "hoisted": hoisted,
             "body": body + self._stores(kernel.stores),
         }
@@ -205,7 +208,7 @@ class Scheme:
             ready = [value for value, when in kept.items() if when < number]
             text.provided = {value: f"{text.name(value)}_row[i{axis} / W]" for value in ready}
             values = sweeps.needed(kernel, sweep.roots, ready)
-            hoisted, body = self._split(values, {inner[-1]})
+            hoisted, body = self.split(values, {inner[-1]})
             body += [f"{text.name(v)}_row[i{axis} / W] = {text.name(v)};" for v, when in kept.items() if when == number]
             light = sum(OPS[value.name].cost for value in values if isinstance(value, Op)) <= 12
             slots = 4 if sweep.reduces and light and axis is not None and self.hints[axis] >= 8 * self.lanes else 1
@@ -221,7 +224,7 @@ class Scheme:
                 }
             )
         fields = {
-            "inner": [self._loop(k) for k in inner],
+            "inner": [self.loop(k) for k in inner],
             "sweeps": passes,
             "kept": [{"name": text.name(value), "type": text.vector_type(value)} for value in kept],
             "after": text.define(order.after) + self._stores(order.stores),
@@ -284,7 +287,7 @@ class Scheme:
                 }
             )
         fields = {
-            "inner": [self._loop(k) for k in sorted(kernel.inner_axes)],
+            "inner": [self.loop(k) for k in sorted(kernel.inner_axes)],
             "sweeps": passes,
             "after": fixed(store.value for store in order.stores) + self._stores(order.stores),
             # A strip that is swept again should still be in cache.

@@ -19,6 +19,7 @@ class Statements:
     def __init__(self, kernel: Kernel, vector_axis: int | None, fault_code: Callable[[Fault], int]) -> None:
         self.kernel, self.vector_axis, self.fault_code = kernel, vector_axis, fault_code
         self.size = Scalars("n")
+        self.written = kernel.writes
         self.pointers: dict[tuple[Buffer, torch.dtype], str] = {}
         self.faults: dict[Fault, str] = {}
         # Values that a loop scheme provides in its own way, as expressions.
@@ -87,7 +88,7 @@ class Statements:
 
     def parameters(self) -> list[str]:
         pointers = [
-            f"{'' if buffer in self.kernel.writes else 'const '}{STORAGE_TYPES[dtype]}* __restrict {name}"
+            f"{'' if buffer in self.written else 'const '}{STORAGE_TYPES[dtype]}* __restrict {name}"
             for (buffer, dtype), name in self.pointers.items()
         ]
         return ["Context& ctx", *pointers, *self.size.declarations(), *(f"int {name}" for name in self.faults.values())]

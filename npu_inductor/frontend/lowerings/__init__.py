@@ -3,6 +3,7 @@
 from npu_inductor.frontend.lowerings import (  # noqa: F401
     activations,
     creation,
+    dense,
     indexing,
     movement,
     norms,

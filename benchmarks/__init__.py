@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks` times eager, Inductor and this compiler side by side."""

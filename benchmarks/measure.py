@@ -1,0 +1,146 @@
+"""Measures one workload: every contender is checked against eager, and then all are timed in turns."""
+
+import contextlib
+import importlib.util
+import io
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import FlopCounterMode
+
+import npu_inductor
+from benchmarks.workloads import Case, Workload
+from npu_inductor.runtime import native
+
+Step = Callable[[], Any]
+OURS, ONNX = "ours", "onnxruntime"
+
+
+def settings(device: str, frozen: bool) -> dict[str, dict[str, Any]]:
+    """The arguments of `torch.compile` for each contender. Inductor has no backend for an npu."""
+    ours = {"backend": "npu_inductor", "options": {"freezing": frozen, **({} if device == "cpu" else {"graphs": True})}}
+    if device == "cpu":
+        return {OURS: ours, "inductor": {}, "inductor tuned": {"options": {"freezing": frozen, "cpp_wrapper": True}}}
+    return {OURS: ours, "inductor": {"mode": "reduce-overhead"}} if device == "cuda" else {OURS: ours}
+
+
+def step_of(function: Callable[..., Any], case: Case) -> Step:
+    if not case.backward:
+        return lambda: function(*case.args)
+    is_module = isinstance(case.function, torch.nn.Module)
+    leaves = list(case.function.parameters()) if is_module else [arg for arg in case.args if arg.requires_grad]
+
+    def step() -> Any:
+        loss = function(*case.args)
+        return loss.detach(), torch.autograd.grad(loss, leaves)
+
+    return step
+
+
+def own_entry(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A caller with code of its own. Dynamo keeps graphs by code, and each would try its rivals' guards first."""
+    scope = {"function": function, "__name__": __name__}
+    exec("def entry(*args): return function(*args)", scope)
+    return scope["entry"]
+
+
+def onnx_step(case: Case) -> Step:
+    import onnxruntime
+
+    model = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(case.function, case.args, model, dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would otherwise keep spinning into the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.getvalue(), options)
+    feed = {given.name: arg.numpy() for given, arg in zip(session.get_inputs(), case.args)}
+    return lambda: torch.from_numpy(session.run(None, feed)[0])
+
+
+def interleaved(steps: dict[str, Step], wait: Callable[[], None], seconds: float) -> dict[str, float]:
+    """Seconds a call: the median over rounds, in each of which every contender runs a batch of calls."""
+
+    def batch(step: Step, calls: int) -> float:
+        step()  # its code and data return to the caches
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    calls = {name: max(1, int(0.005 / batch(step, 2))) for name, step in steps.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    order, end = list(steps), time.perf_counter() + seconds
+    while time.perf_counter() < end or len(times[order[0]]) < 7:
+        order = order[1:] + order[:1]
+        for name in order:
+            times[name].append(batch(steps[name], calls[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_bytes(step: Step) -> int:
+    """The most that torch's CPU allocator holds for one call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def measure(workload: Workload, device: str, seconds: float, peers: bool) -> dict[str, Any]:
+    case = workload.case()
+    if isinstance(case.function, torch.nn.Module):
+        case.function.to(device)
+    case = case._replace(args=tuple(arg.detach().to(device).requires_grad_(arg.requires_grad) for arg in case.args))
+    wait = (lambda: None) if device == "cpu" else getattr(torch, device).synchronize
+    torch.set_grad_enabled(case.backward)
+    steps = {"eager": step_of(case.function, case)}
+    with FlopCounterMode(display=False) if workload.family == "models" else contextlib.nullcontext() as counter:
+        wanted = steps["eager"]()
+    makers: dict[str, Callable[[], Step]] = {
+        name: lambda arguments=arguments: step_of(  # type: ignore[misc]
+            torch.compile(own_entry(case.function), fullgraph=True, dynamic=workload.dynamic, **arguments), case
+        )
+        for name, arguments in settings(device, frozen=not case.backward).items()
+        if peers or name == OURS
+    }
+    if (
+        peers
+        and (device, workload.family, case.backward) == ("cpu", "models", False)
+        and importlib.util.find_spec(ONNX)
+    ):
+        makers[ONNX] = lambda: onnx_step(case)
+
+    failures = {}
+    with npu_inductor.record() as report:
+        for name, make in makers.items():
+            try:
+                # Inductor decides on freezing while Dynamo traces, before it sees its options.
+                with torch._inductor.config.patch(freezing=name == "inductor tuned" and not case.backward):
+                    got = (step := make())()
+                torch.testing.assert_close(got, wanted, rtol=case.tolerance, atol=case.tolerance)
+                steps[name] = step
+            except Exception as error:
+                if name == OURS:
+                    raise
+                failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    result = {"family": workload.family, "workload": workload.label, "seconds": interleaved(steps, wait, seconds)}
+    moved = sum(t.nbytes for t in pytree.tree_leaves((case.args, wanted)))
+    result |= {"failures": failures, "bytes": moved, "flops": counter.get_total_flops() if counter else 0}
+    result |= {"kernels": len(report.kernels), "fallbacks": len(report.fallbacks)}
+    if device == "cpu":
+        result["peak_bytes"] = {name: peak_bytes(step) for name, step in steps.items() if name != ONNX}
+        result["peak_bytes"][OURS] += native.scratch_bytes()
+    return result
