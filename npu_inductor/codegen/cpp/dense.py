@@ -98,7 +98,7 @@ class DenseScheme:
             return None
         product, axis = self.step.results["product"], kernel.rank - 1
         (load,) = (load for load in kernel.loads if load.access.buffer is product.buffer)
-        self.text.provided[load] = f"load(tile + (m - m0) * ld + (i{axis} - n0))"
+        self.text.provided[load] = f"load(tile + (m - top) * ld + (i{axis} - left))"
         hoisted, body = self.scheme.split(kernel.values, {axis})
         return {
             "rows": self.text.size(product.shape[1]),
