@@ -1,6 +1,7 @@
 """What a lowering writes IR with."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -21,6 +22,7 @@ from npu_inductor.passes.legalize import legalize
 from npu_inductor.targets.base import Target
 
 Gathers = Sequence[tuple[Value, Size]]
+_MIXER = 0x2545F4914F6CDD1D  # any odd number with well spread bits
 
 
 class Layout(NamedTuple):
@@ -34,6 +36,15 @@ class Layout(NamedTuple):
     def describes(self, view: View) -> bool:
         pairs = zip(self.shape, self.strides, view.strides)
         return 0 in self.shape or all(size == 1 or mine == theirs for size, mine, theirs in pairs)
+
+
+@dataclasses.dataclass
+class Seeds:
+    """Where the seeds of random ops come from: a root, and how many have been derived from it."""
+
+    root: View | None = None
+    is_given: bool = False  # the root is an operand, so that a backward can draw the same numbers again
+    count: int = 0
 
 
 class Builder:
@@ -50,6 +61,7 @@ class Builder:
         # Images that come from a convolution, and that stay channels last on their way to the next.
         self.channels_last: set[Buffer] = set()
         self._follows_convolution = False
+        self.seeds = Seeds()
         self.out: Any = None
         self.origin = Origin("")
         self._numbers = itertools.count()
@@ -104,6 +116,31 @@ class Builder:
             yield self.steps
         finally:
             self.steps = outer
+
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """If the steps made inside need seeds, start them with one draw from torch's generator."""
+        outer, own, start = self.seeds, Seeds(), len(self.steps)
+        self.seeds = own
+        yield
+        self.seeds = outer
+        if own.root:
+            origin, made = Origin("aten.random_.default"), own.root.buffer
+            self.steps[start:start] = [
+                nodes.Call("aten.empty.memory_format", ((),), {"dtype": I64, "device": made.device}, made, origin),
+                nodes.Call(origin.op, (own.root,), {}, None, origin, mutates=(made,)),
+            ]
+
+    def seed(self) -> View:
+        """The next seed. It is not linear in the root, so that chains of seeds in nested loops do not meet."""
+        seeds, out = self.seeds, self.new(I64, ())
+        seeds.root = seeds.root or self.new(I64, ())
+        seeds.count += 1
+        with self.loop(()) as at:
+            mixed = (at.load(seeds.root) + seeds.count) * _MIXER
+            mixed = (mixed ^ (op("shr", mixed, 32) & 0x7FFFFFFF)) * _MIXER
+            at.store(out, mixed ^ (op("shr", mixed, 32) & 0x7FFFFFFF))
+        return out
 
     def copy(self, destination: View, source: View | Scalar) -> View:
         """Broadcast and convert `source` into `destination`, which it may overlap."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from npu_inductor.errors import FallbackError
-from npu_inductor.frontend import tensors, torch_api
+from npu_inductor.frontend import randomness, tensors, torch_api
 from npu_inductor.frontend.builder import Builder
 from npu_inductor.frontend.scalars import Scope
 from npu_inductor.ir import nodes, sizes
@@ -43,7 +43,9 @@ def emit(
 
     args, kwargs = tensors.map_nest(prepare, (args, kwargs), traced_args)
     name = name_of(op)
-    if not isinstance(op, torch_api.OpOverload | torch_api.HigherOrderOperator):
+    if b.seeds.is_given and randomness.draws(op, args, kwargs):
+        name, args = "python.call", (tensors.constant(b, randomness.replayable(op)), b.seed(), *args)
+    elif not isinstance(op, torch_api.OpOverload | torch_api.HigherOrderOperator):
         name, args = "python.call", (tensors.constant(b, op), *args)
 
     in_place = bool(written) and any(result.alias_info for result in torch_api.schema(op).returns)

@@ -84,11 +84,11 @@ def while_loop(
         is_tensor = [isinstance(value, View | Opaque) for value in carried]
         return [held if tensor else g.read_scalar(held, b.symbol()) for held, tensor in zip(state, is_tensor)]
 
-    with b.region() as test_steps:
+    with b.region() as test_steps, b.drawing():
         (outcome,) = g.inline(test, [*current(), *extra], rebound=len(carried))
         b.origin = origin
         predicate = _predicate(b, outcome)
-    with b.region() as body_steps:
+    with b.region() as body_steps, b.drawing():
         updates = g.inline(body, [*current(), *extra], rebound=len(carried))
         b.origin = origin
         # A new value may be a view of the old state, so read them all before any is overwritten. Fusion drops the copies.

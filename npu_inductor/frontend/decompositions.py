@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from npu_inductor.frontend import torch_api
+from npu_inductor.frontend import randomness, torch_api
 
 aten = torch.ops.aten
 
-_OURS: dict[Any, Callable[..., Any]] = {}
+_OURS: dict[Any, Callable[..., Any]] = dict(randomness.DECOMPOSITIONS)
 
 
 def decomposition(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -31,12 +31,6 @@ def find(op: Any) -> Callable[..., Any] | None:
         return ours
     # torch's own for random ops would draw other numbers than eager, and torchair replaces some with stubs.
     return None if torch.Tag.nondeterministic_seeded in op.tags else torch_api.decomposition(op)
-
-
-@decomposition(aten.native_dropout_backward.default)
-def _dropout_backward(grad: torch.Tensor, mask: torch.Tensor, scale: float) -> Any:
-    # Eager on an npu packs the mask into bits.
-    return grad * mask * scale if mask.dtype == torch.bool else NotImplemented
 
 
 @decomposition(aten.embedding_dense_backward.default)

@@ -46,7 +46,8 @@ def lower(module: fx.GraphModule, target: Target, options: Options, frozen: Mapp
     given = [tensors.as_value(holder) for holder in inputs]
     for position, value in frozen.items():
         given[position] = tensors.constant(b, value.detach())
-    values = lowering.run(module, given)
+    with b.drawing():
+        values = lowering.run(module, given)
     b.origin = Origin("output")
     returned = tensors.leaves(_traced(module.graph.output_node().args[0]))
     outputs = tuple(tensors.conform(b, scope, value, wanted) for value, wanted in zip(values, returned))
@@ -93,7 +94,10 @@ class GraphLowering:
                     scope.bind(wanted, actual)
             elif isinstance(traced, torch_api.SYMBOLIC):
                 scope.bind(traced, operand, again=position < rebound)
-        return GraphLowering(self.b, scope, self.b.origin, self.depth + 1).run(module, operands)
+        seeds = self.b.seeds
+        results = GraphLowering(self.b, scope, self.b.origin, self.depth + 1).run(module, operands)
+        self.b.seeds = seeds  # the subgraph may have taken a root of its own
+        return results
 
     def read_scalar(self, view: Any, symbol: sizes.Symbol) -> sizes.Symbol:
         self.b.steps.append(nodes.Assign(symbol, view, self.b.origin))

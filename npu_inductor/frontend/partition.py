@@ -45,7 +45,7 @@ class Partitioner:
             return views.lower(self.b, self.scope, op, args, kwargs, traced_args[0][0], traced)
         if str(op.overloadpacket) in LIBRARY:
             return self._library(op, args, kwargs, traced_args, traced, plain)
-        if op.namespace not in ("aten", "prims"):
+        if op.namespace not in ("aten", "prims", "npu_inductor"):
             raise Unsupported(Reason.EFFECT if "c10d" in op.namespace else Reason.CUSTOM_OP)
         if not plain:
             raise Unsupported(Reason.DTYPE)
@@ -91,7 +91,8 @@ class Partitioner:
             return value
 
         args, kwargs = tensors.map_nest(fetch, (args, kwargs))
-        b.out = tensors.map_nest(lambda x: tensors.layout(self.scope, x) if isinstance(x, torch.Tensor) else x, traced)
+        out = tensors.map_nest(lambda x: tensors.layout(self.scope, x) if isinstance(x, torch.Tensor) else x, traced)
+        b.expect(out, operands)
         return lowering(b, *args, **kwargs)
 
     def follow(self, function: Callable[..., Any], args: Any, kwargs: Any, traced_args: Any) -> tuple[Any, Any]:

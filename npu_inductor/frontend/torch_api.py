@@ -9,6 +9,8 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._higher_order_ops.auto_functionalize import _generate_new_op_kwargs_from_bases
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
@@ -73,6 +75,12 @@ def faking(values: Sequence[Any]) -> Iterator[None]:
         torch._C._DisableAutocast(),
     ):
         yield
+
+
+def min_cut(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+    """Without torch's merging of equal nodes, which takes two draws for one, 0.0 for -0.0, and two results for one."""
+    with functorch_config.patch(cse=False):
+        return min_cut_rematerialization_partition(joint, inputs, **settings)
 
 
 def unwrap_mutating_call(kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:

@@ -9,11 +9,10 @@ from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch._aot_autograd.schemas import OutputType
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from npu_inductor.errors import Error
-from npu_inductor.frontend import freezing
+from npu_inductor.frontend import freezing, randomness, recomputation
 from npu_inductor.runtime.executor import Executable
 
 
@@ -33,14 +32,40 @@ def compile_graphs(
             bare.append(executable.function())
         return _boxed(executable)
 
-    wrapped = aot_autograd(
-        fw_compiler=training,
-        bw_compiler=training,
-        inference_compiler=inference,
-        partition_fn=min_cut_rematerialization_partition,
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    wrapped = trace(module, example_inputs, training, inference)
     return bare[0] if bare else wrapped
+
+
+class _NeedsSeeds(Exception):
+    """Only the traced graph shows whether control flow draws random numbers. It is rare, so we then trace again."""
+
+
+def trace(
+    module: fx.GraphModule, example_inputs: Sequence[Any], training: Callable[..., Any], inference: Callable[..., Any]
+) -> Callable[..., Any]:
+    """AOTAutograd, with one compiler for forwards and backwards and one for inference graphs."""
+
+    def look_and_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        if randomness.draws_in_control_flow(joint):
+            raise _NeedsSeeds
+        return recomputation.partition(joint, inputs, **settings)
+
+    def run(partition: Callable[..., Any]) -> Callable[..., Any]:
+        return aot_autograd(
+            fw_compiler=training,
+            bw_compiler=training,
+            inference_compiler=inference,
+            partition_fn=partition,
+            decompositions=randomness.DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )(module, example_inputs)
+
+    try:
+        return run(look_and_partition)
+    except _NeedsSeeds:
+        devices = [value.device for value in example_inputs if isinstance(value, torch.Tensor)]
+        randomness.pass_seeds(module, max(devices, key=lambda device: device.type != "cpu"))
+    return run(recomputation.partition)
 
 
 def _boxed(executable: Executable) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from npu_inductor.frontend.lowerings import (  # noqa: F401
     norms,
     pointwise,
     pooling,
+    random,
     reductions,
     scatter,
 )

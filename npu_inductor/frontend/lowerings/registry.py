@@ -29,7 +29,7 @@ def lowering(*names: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for name in names:
-            _LOWERINGS[name if name.startswith("prims.") else f"aten.{name}"] = function
+            _LOWERINGS[name if name.startswith(("prims.", "npu_inductor.")) else f"aten.{name}"] = function
         return function
 
     return register

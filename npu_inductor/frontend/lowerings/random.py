@@ -1,0 +1,50 @@
+"""The ops that `frontend/randomness.py` reduces random ops to, as kernels."""
+
+from collections.abc import Sequence
+
+import torch
+
+from npu_inductor.frontend import randomness
+from npu_inductor.frontend.builder import Builder, Seeds
+from npu_inductor.frontend.lowerings.pointwise import each
+from npu_inductor.frontend.lowerings.registry import lowering
+from npu_inductor.ir import sizes
+from npu_inductor.ir.buffers import View
+from npu_inductor.ir.scalar_ops import I32
+from npu_inductor.ir.sizes import Size
+from npu_inductor.ir.values import cast, op
+
+
+@lowering("npu_inductor.seed")
+def seed(b: Builder, device: torch.device | None = None) -> View:
+    return b.seed()
+
+
+@lowering("npu_inductor.reseed")
+def reseed(b: Builder, root: View) -> None:
+    b.seeds = Seeds(root, is_given=True)
+
+
+@lowering("npu_inductor.bits")
+def bits(b: Builder, key: View, shape: Sequence[Size]) -> tuple[View, View]:
+    outs = b.result(0), b.result(1)
+    terms = list(enumerate(sizes.contiguous_strides(shape)))
+    with b.loop(shape) as at:
+        high = at.load(key)
+        if sizes.known_le(sizes.product(shape), 2**31 - 1):
+            place = at.position(*terms, dtype=I32)
+        else:
+            place = at.position(*terms)
+            high ^= place
+        counter = cast(place, I32), cast(op("shr", high, 32), I32)
+        words = randomness.philox(cast(at.load(key), I32), *counter, lambda word, factor: op("mulhi", word, factor))
+        for out, word in zip(outs, words):
+            at.store(out, word)
+    return outs
+
+
+@lowering("npu_inductor.probability")
+def probability(b: Builder, p: View) -> View:
+    return each(
+        b, lambda at: at.check(at.load(p), (at.load(p) >= 0) & (at.load(p) <= 1), 0, randomness.BAD_PROBABILITY)
+    )
