@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from npu_inductor.ir.kernel import Kernel
-from npu_inductor.ir.scalar_ops import OPS
+from npu_inductor.ir.scalar_ops import BOOL, OPS
 from npu_inductor.ir.sweeps import needed, schedule
 from npu_inductor.ir.values import Checked, Const, Load, Op, Position, Reduce, Scan, Value
 from npu_inductor.passes.transfers import Route, Transfer
@@ -75,7 +75,7 @@ class BufferUse:
                 # The accumulator of a loop, and the identity that stands in the lanes past the end.
                 padded = looped or not all(self._is_aligned(axis, dims) for axis in inner)
                 widths[along(self.kernel.axes_of[value] | inner)] += max(_WORD, value.dtype.itemsize) * (
-                    looped + padded
+                    looped + padded * min(2, len(dims))
                 )
         if not self.target.moves_boxes:
             return list(widths.items())
@@ -87,7 +87,7 @@ class BufferUse:
                 widths[(axis,)] += 3 * _WORD * (axis not in whole or not self._is_aligned(axis, dims))
         for arg, axes, wider in self.broadcasts:
             if along(axes) != along(wider):
-                if axes <= whole:
+                if axes <= whole or arg.dtype == BOOL:
                     widths[along(wider)] += max(_WORD, arg.dtype.itemsize)
                 if along(axes) and along(axes)[-1] != along(wider)[-1]:
                     widths[along(axes)] += self.target.align_bytes
@@ -104,10 +104,13 @@ class BufferUse:
                 widths[own] += 4 * _WORD
             elif transfer is Transfer.STRIDED:
                 spread.add(along(route.access.index.axes))
-                widths[own] += self.target.align_bytes * self.target.copies // (self.target.align_bytes // _WORD)
+                widths[own] += _WORD * self.target.copies
         # A block for each element spreads from a strided access to all that is computed with it.
         factor = self.target.align_bytes // _WORD
-        return [(own, width * factor if own in spread else width) for own, width in widths.items()]
+        return [
+            (own, width * factor if any(set(own) >= set(dims) for dims in spread) else width)
+            for own, width in widths.items()
+        ]
 
     def _uses(self, route: Route, looped: bool) -> int:
         """How many transfers of the generated code it makes. Each has buffers of its own."""
@@ -129,7 +132,7 @@ def _scratch(value: Value) -> int:
     """Words that an op needs while it runs, beside its result."""
     if isinstance(value, Op):
         return _SCRATCH.get(value.name, 3 if OPS[value.name].cost >= _COSTLY else 0)
-    return 2 if isinstance(value, Scan | Checked) else isinstance(value, Position | Reduce)
+    return 4 if isinstance(value, Scan) else 2 if isinstance(value, Checked) else isinstance(value, Position | Reduce)
 
 
 def _peak(kernel: Kernel, moves_boxes: bool) -> Counter[Axes]:

@@ -20,7 +20,7 @@ _MAX_DIMS = 3
 _MAX_CHOICES = 6  # axes that are considered as dims
 _SMALL_TILE = 2048  # elements; a smaller tile is not worth another core
 _DYNAMIC_TILE = 4096  # elements; room for sizes that turn out larger than the first call's
-_SHORTEST_DYNAMIC, _SHORTEST_DYNAMIC_ROW = 32, 128
+_SHORTEST_DYNAMIC, _SHORTEST_DYNAMIC_ROW = 8, 128
 _MANY_TRIPS = 1024
 
 # Relative costs. They rank tilings, and are not times.
@@ -68,11 +68,13 @@ class _Search:
         guide = max(self.routes, key=lambda route: self.kernel.footprint(route.access)).strides
         axes = sorted(self.tileable, key=promise, reverse=True)[:_MAX_CHOICES]
         axes.sort(key=lambda axis: (-abs(guide[axis]) if guide[axis] else -math.inf, axis))
+        # A scan across rows is better as a loop that carries a row.
+        leading = [axis for axis in axes if not (self.kernel.scans and axis >= self.kernel.outer)]
         for last in reversed(axes):
             size = self.sizes[last]
             caps = {self.target.max_tile, 512, 64, max(32, size // self.target.cores)}
             for count in range(_MAX_DIMS):
-                for others in itertools.combinations([axis for axis in axes if axis != last], count):
+                for others in itertools.combinations([axis for axis in leading if axis != last], count):
                     for cap in sorted(caps, reverse=True):
                         useful = cap == self.target.max_tile or (others and cap < size)
                         if useful and (tiling := self._fitted((*others, last), cap)):

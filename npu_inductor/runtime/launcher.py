@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from npu_inductor.errors import KernelError, KernelIndexError, ToolchainError
-from npu_inductor.runtime import ascend, cuda, triton_interpreter
+from npu_inductor.errors import InternalError, KernelError, KernelIndexError, ToolchainError
+from npu_inductor.runtime import ascend, cuda, profiling, triton_interpreter
 from npu_inductor.runtime import plan as plans
 from npu_inductor.runtime.paths import cache_dir
 from npu_inductor.runtime.triton_module import Runner
@@ -40,6 +40,14 @@ def _converter(kind: str) -> Callable[[Any], Any] | None:
     return None if kind.startswith("*") else float
 
 
+def _is_the_kernels_fault(error: BaseException | None) -> bool:
+    """Triton, or Python on its behalf, refused what we generated."""
+    if isinstance(error, ToolchainError):
+        return _is_the_kernels_fault(error.__cause__)
+    kind = type(error)
+    return issubclass(kind, InternalError | SyntaxError | NameError) or kind.__module__.startswith("triton.")
+
+
 class _Kernel:
     """One kernel, compiled at its first launch."""
 
@@ -55,6 +63,23 @@ class _Kernel:
         self.untuned = bool(spec.candidates) and launcher.on_hardware
 
     def __call__(self, *given: Any) -> None:
+        try:
+            if not profiling.state._is_profiler_enabled:
+                return self._launch(given)
+            with profiling.span(self.spec.name):
+                return self._launch(given)
+        except ascend.BufferOverflow:  # another form of the kernel may serve
+            raise
+        except Exception as error:
+            if not _is_the_kernels_fault(error):
+                raise
+            ops, location = ", ".join(dict.fromkeys(self.spec.ops)), next(iter(self.spec.locations), "")
+            what = error.args[0] if isinstance(error, InternalError) else error
+            failure = InternalError(f"{self.spec.name} failed: {what}", "triton", ops, location)
+            self.launcher.on_failure(failure)
+            raise failure from error
+
+    def _launch(self, given: Sequence[Any]) -> None:
         args = list(given)
         for position, convert in self.scalars:
             args[position] = convert(args[position])
@@ -145,6 +170,7 @@ class Launcher:
     def __init__(self, plan: plans.Plan) -> None:
         self.plan, self.device = plan, torch.device(plan.device)
         self.on_hardware = self.device.type == "cuda" or (self.device.type == "npu" and not ascend.is_emulated())
+        self.on_failure: Callable[[InternalError], None] = lambda error: None  # may add a repro script to it
         self._kernels = {spec.name: _Kernel(spec, self) for spec in plan.kernels + plan.alternatives}
         self._faults = _Faults(plan.checks, self) if plan.checks else None
 

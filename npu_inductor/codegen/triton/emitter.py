@@ -63,7 +63,9 @@ class TritonEmitter(Emitter):
             kernel = legalize(step, self.target).simplified()
             pieces, scratch = split_reductions(kernel, self.target, lambda: next(self._scratch_names))
             emitted += map(_allocation, scratch)
-            emitted += map(self._launch, pieces)
+            launches = [self._launch(piece) for piece in pieces]
+            self.names[step] = [launch.kernel for launch in launches]
+            emitted += launches
             if scratch:
                 emitted.append(plan.Free(tuple(buffer.name for buffer in scratch)))
         return emitted

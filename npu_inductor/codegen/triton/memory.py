@@ -63,7 +63,12 @@ class Memory:
         for value, stride in access.gathers:
             widening = "" if value.dtype == scope.index_type else f".to({TYPES[scope.index_type][1]})"
             gathers.append((tiles[value].along(layout) + widening, stride))
-        offset, elsewhere = scope.affine(access.index, layout, gathers), None
+        index, elsewhere = access.index, None
+        if is_box and sz.is_static(index.offset) and index.offset < 0:
+            # The vendor's compiler refuses a box that it can tell starts before the buffer, whatever the mask.
+            gathers.append((scope.scalar(index.offset, scope.index_type), 1))
+            index = index._replace(offset=0)
+        offset = scope.affine(index, layout, gathers)
         if is_box:
             conditions, elsewhere = self._box(route, layout, tiles)
         else:
@@ -75,6 +80,9 @@ class Memory:
             mask = scope.let(mask, dims, "mask").text
             start = offset if access.index.axes or gathers or dims else f"tl.full([], 0, tl.int32) + {offset}"
             offset = scope.let(f"tl.where({mask}, {start}, 0)", dims, "offset").text
+        elif dims and not is_box and scope.target.moves_boxes and not scope.dims(route.gathered):
+            # It would take this address for a box, and it crashes on a box with a negative stride.
+            offset = f"tl.maximum({offset}, 0)"
         return Place(scope.pointer(access), offset, mask, dims, is_box, transposed, elsewhere)
 
     def _box(self, route: Route, layout: Dims, tiles: Mapping[Value, Tile]) -> tuple[list[str], Tile | None]:

@@ -1,0 +1,57 @@
+"""The Ascend plans of the workloads. They are compiled and never launched: eager runs each graph in their place."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func
+from torch import fx
+
+from benchmarks import models
+from benchmarks.measure import step_of
+from benchmarks.workloads import WORKLOADS, Case, Workload
+from npu_inductor import pipeline
+from npu_inductor.frontend import torch_api, tracing
+from npu_inductor.options import Options
+from npu_inductor.runtime.plan import Plan
+
+
+def _minilm_backward(batch: int, length: int) -> Case:
+    model = models.load("minilm")
+    model.model.pooler = None  # it has no part in the result
+    return Case(_MeanSquare(model), models.inputs("minilm", batch, length), backward=True)
+
+
+class _MeanSquare(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(*inputs).square().mean()
+
+
+def matching(pattern: str) -> list[Workload]:
+    workloads = [*WORKLOADS, Workload("models", "minilm_backward", (4, 48), _minilm_backward)]
+    return [workload for workload in workloads if re.search(pattern, f"{workload.family} {workload.label}")]
+
+
+def compile_plans(case: Case, socs: Sequence[str], dynamic: bool = False) -> dict[str, list[Plan]]:
+    """For each SoC, a plan for each graph, the backward included."""
+    plans: dict[str, list[Plan]] = {soc: [] for soc in socs}
+
+    def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        with torch_api.outside_tracing():
+            for soc in socs:
+                options = Options(target="ascend", soc=soc, cann_version="9.2.0")
+                plans[soc].append(pipeline.compile_graph(graph, options)[0])
+        return make_boxed_func(graph.forward)
+
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return tracing.trace(module, inputs, compile_graph, compile_graph)
+
+    torch.compiler.reset()
+    with torch.set_grad_enabled(case.backward):
+        step_of(torch.compile(case.function, backend=backend, dynamic=dynamic), case)()
+    return plans
