@@ -78,6 +78,12 @@ class Partitioner:
         b = self.b
         operands = [value for value in tensors.leaves((args, kwargs)) if isinstance(value, View)]
         outranked = any(view.rank and view.dtype.is_floating_point for view in operands)
+        # So does one that is only converted, which is how a Python float arrives under dynamic shapes.
+        outranked |= len(operands) == 1 and getattr(traced, "dtype", None) in (
+            torch.float32,
+            torch.half,
+            torch.bfloat16,
+        )
 
         def fetch(value: Any) -> Any:
             if not isinstance(value, View):

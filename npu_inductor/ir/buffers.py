@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from npu_inductor.ir.index import Index
-from npu_inductor.ir.sizes import Size, normal, product
+from npu_inductor.ir.sizes import Size, hint, normal, product
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,10 @@ class View:
         return Index(tuple(0 if size == 1 else s for size, s in zip(self.shape, self.strides)), self.offset)
 
     def expand(self, shape: tuple[Size, ...]) -> "View":
-        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + self.index.strides)
+        # A symbolic size that was 1 when it met another size is guarded to stay 1, though its expression may not show it.
+        pairs = zip(self.shape[::-1], self.index.strides[::-1], shape[::-1])
+        strides = [0 if own != size and hint(own) == 1 != hint(size) else stride for own, stride, size in pairs]
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + tuple(strides[::-1]))
 
     def permute(self, dims: Sequence[int]) -> "View":
         return replace(self, shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
