@@ -7,12 +7,21 @@ from npu_inductor.errors import Error
 
 if TYPE_CHECKING:
     from npu_inductor.backend import register
+    from npu_inductor.exporting import export
     from npu_inductor.recording import explain, record
     from npu_inductor.report import Report
+    from npu_inductor.runtime.loading import load
 
-__all__ = ["Error", "Report", "explain", "record", "register"]
+__all__ = ["Error", "Report", "explain", "export", "load", "record", "register"]
 
-_MODULES = {"register": "backend", "explain": "recording", "record": "recording", "Report": "report"}
+_MODULES = {
+    "export": "exporting",
+    "load": "runtime.loading",
+    "register": "backend",
+    "explain": "recording",
+    "record": "recording",
+    "Report": "report",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from npu_inductor.errors import Error, InternalError, LimitError
+from npu_inductor.errors import LimitError
 from npu_inductor.frontend import calls, control_flow, tensors, torch_api
 from npu_inductor.frontend.builder import Builder
 from npu_inductor.frontend.partition import Partitioner
@@ -38,6 +38,7 @@ def lower(module: fx.GraphModule, target: Target, options: Options, frozen: Mapp
     """Every node of the graph must carry its traced value. The inputs at the `frozen` positions become constants."""
     b = Builder(target, options)
     scope = Scope(b.symbol)
+    scope.may_be_empty = module.meta.get("may_be_empty", set())
     traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     inputs, b.bindings = tensors.receive(b, scope, traced)
     inputs = tuple(b.opaque() if holder is None else holder for holder in inputs)
@@ -51,7 +52,7 @@ def lower(module: fx.GraphModule, target: Target, options: Options, frozen: Mapp
     b.origin = Origin("output")
     returned = tensors.leaves(_traced(module.graph.output_node().args[0]))
     outputs = tuple(tensors.conform(b, scope, value, wanted) for value, wanted in zip(values, returned))
-    return nodes.Program(inputs, tuple(b.bindings), tuple(b.steps), outputs, b.constants)
+    return nodes.Program(inputs, tuple(b.bindings), tuple(b.steps), outputs, b.constants, b.meanings, b.eager_launches)
 
 
 class GraphLowering:
@@ -72,15 +73,22 @@ class GraphLowering:
                 else:
                     node.meta["val"] = value
             elif node.op == "call_function":
-                origin = self.b.origin = _origin(node, self.caller)
-                try:
-                    env[node] = self._call(node, *_resolve((node.args, node.kwargs), env.__getitem__))
-                except Error:
-                    raise
-                except Exception as error:
-                    place = f" at {origin.location}" if origin.location else ""
-                    raise InternalError(f"lowering {origin.op}{place} failed: {error!r}") from error
+                env[node] = self._lower(node, _origin(node, self.caller), env)
         return tuple(tensors.leaves(_resolve(module.graph.output_node().args[0], env.__getitem__)))
+
+    def _lower(self, node: fx.Node, origin: Origin, env: Mapping[fx.Node, Any]) -> Any:
+        b, mark = self.b, len(self.b.steps)
+        b.origin = origin
+        b.path.append(node)
+        value = self._call(node, *_resolve((node.args, node.kwargs), env.__getitem__))
+        b.eager_launches += _launches(node.target, node.meta.get("val"), b.steps[mark:])
+        if b.options.check_numerics:
+            written = frozenset[nodes.Resource]().union(*(step.writes for step in b.steps[mark:]))
+            for part, view in enumerate(tensors.leaves(value)):
+                if isinstance(view, View) and view.buffer in written:
+                    b.meanings[view.buffer] = nodes.Meaning(view, tuple(b.path), part)
+        b.path.pop()
+        return value
 
     def inline(self, module: fx.GraphModule, operands: Sequence[Any], rebound: int = 0) -> tuple[Any, ...]:
         """Lower a subgraph in a scope of its own. Scalars among its first `rebound` operands change between runs."""
@@ -135,6 +143,13 @@ class GraphLowering:
             if handler := control_flow.HANDLERS.get(calls.name_of(args[0])):
                 return control_flow.mutating(self, traced, handler, kwargs, traced_args[1])
         return self.partitioner.lower(op, args, kwargs, traced_args, traced)
+
+
+def _launches(op: Any, traced: Any, steps: Sequence[nodes.Step]) -> bool:
+    """Whether eager launches something for an op that was lowered to these steps. A view or a size costs it nothing."""
+    if isinstance(op, torch_api.OpOverload):
+        return bool(steps) and not op.is_view and any(isinstance(part, torch.Tensor) for part in tensors.leaves(traced))
+    return calls.name_of(op) not in control_flow.HANDLERS and any(isinstance(step, nodes.Call) for step in steps)
 
 
 def _only_describes(op: Any) -> bool:

@@ -1,16 +1,16 @@
 """Runs a plan, by writing its steps out as one Python function: no step is looked up or dispatched at call time."""
 
 import contextlib
+import ctypes
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from npu_inductor.errors import KernelError
-from npu_inductor.runtime import native, toolchain, torch_calls
+from npu_inductor.runtime import native, profiling, toolchain, torch_calls
 from npu_inductor.runtime import plan as plans
 from npu_inductor.runtime.expressions import Expr, identifier, to_python
 
@@ -18,11 +18,11 @@ from npu_inductor.runtime.expressions import Expr, identifier, to_python
 class Executable:
     """A plan with all that it needs loaded."""
 
-    def __init__(self, plan: plans.Plan, constants: Mapping[str, Any], library: Path | None = None) -> None:
+    def __init__(self, plan: plans.Plan, constants: Mapping[str, Any], library: ctypes.CDLL | None = None) -> None:
         self.plan, self.constants = plan, dict(constants)
         self.library = library
         if plan.units and library is None:
-            self.library = toolchain.build([plan.header + unit for unit in plan.units], plan.isa)
+            self.library = native.load(toolchain.build([plan.header + unit for unit in plan.units], plan.isa))
         self.launcher = None
         if plan.target != "host":
             from npu_inductor.runtime.launcher import Launcher  # it imports triton, which is optional
@@ -166,7 +166,8 @@ class Writer:
             str(constants[name].data_ptr()) if name in constants else f"{identifier(name)}.data_ptr()"
             for name in step.tensors
         ]
-        args = [str(native.services_address()), f"{self.hold(torch.get_num_threads)}()", *pointers]
+        profiled = f"({1 << 32} if {self.hold(profiling.state)}._is_profiler_enabled else 0)"
+        args = [str(native.services_address()), f"{self.hold(torch.get_num_threads)}() + {profiled}", *pointers]
         args += map(to_python, step.integers)
         pack = struct.Struct(f"{len(args)}q{len(step.floats)}d").pack
         region = self.hold(native.region(self.executable.library, step.function))

@@ -1,14 +1,19 @@
 """Loads host libraries, and gives them the services that `runtime.h` describes."""
 
+import contextlib
 import ctypes
 import functools
+import hashlib
+import os
+import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
-from npu_inductor.errors import AllocationError, KernelError, KernelIndexError
+from npu_inductor.errors import AllocationError, KernelError, KernelIndexError, ToolchainError
 from npu_inductor.runtime import plan as plans
+from npu_inductor.runtime import profiling
+from npu_inductor.runtime.paths import scratch_folders
 
 _SPARE_BLOCKS = 64
 _NO_MEMORY, _INTERRUPTED = -1, -2
@@ -22,6 +27,7 @@ class _Services(ctypes.Structure):
         ("spare", ctypes.c_void_p * _SPARE_BLOCKS),
         ("python", ctypes.c_void_p * len(_PYTHON)),
         ("exception", ctypes.c_void_p * 3),
+        ("mark", ctypes.c_void_p),
     )
 
 
@@ -33,6 +39,7 @@ def _services() -> _Services:
     if all(hasattr(linked, name) for name in _OPENMP):
         services.openmp[:] = [ctypes.cast(getattr(linked, name), ctypes.c_void_p).value for name in _OPENMP]
     services.python[:] = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _PYTHON]
+    services.mark = ctypes.cast(profiling.mark, ctypes.c_void_p).value
     _kept.append(services)  # two threads may get here at once, and the loser's address is in use too
     return services
 
@@ -49,9 +56,41 @@ def scratch_bytes() -> int:
     return sum(ctypes.c_int64.from_address(block).value for block in _services().spare if block)
 
 
-def region(library: Path, name: str) -> Callable[[bytes], int]:
+def load(image: bytes) -> ctypes.CDLL:
+    """From a private copy, so that nothing done to a cached file or an artifact can reach running code."""
+    digest = hashlib.sha256(image).hexdigest()[:32]
+    if digest not in _libraries:
+        _libraries[digest] = _open(image, digest)
+    return _libraries[digest]
+
+
+def _open(image: bytes, digest: str) -> ctypes.CDLL:
+    failure = None
+    for folder in scratch_folders():
+        try:
+            with tempfile.NamedTemporaryFile(prefix=f"npu_inductor_{digest}_", suffix=".so", dir=folder) as file:
+                file.write(image)
+                file.flush()
+                return ctypes.CDLL(file.name)
+        except OSError as error:
+            failure = failure or error
+    if hasattr(os, "memfd_create"):  # for a machine with no folder that allows both writing and executing
+        # It stays open, or the next library would get the same path and be taken for this one.
+        descriptor = os.memfd_create("npu_inductor")
+        with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as memory:
+            memory.write(image)
+            memory.flush()
+            return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        os.close(descriptor)
+    raise ToolchainError(f"cannot load a library of kernels: {failure}")
+
+
+_libraries: dict[str, ctypes.CDLL] = {}
+
+
+def region(library: ctypes.CDLL, name: str) -> Callable[[bytes], int]:
     """It takes its packed arguments, runs with the GIL released, and returns a fault code."""
-    return ctypes.CDLL(str(library))[name]
+    return library[name]
 
 
 def raise_fault(code: int, checks: tuple[plans.Check, ...]) -> None:

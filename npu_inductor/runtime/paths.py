@@ -9,3 +9,8 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("NPU_INDUCTOR_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "npu_inductor"
+
+
+def scratch_folders() -> tuple[Path | None, ...]:
+    """Where to try for a short-lived file, best first. None is the system's choice."""
+    return None, cache_dir(), Path("/dev/shm")

@@ -1,10 +1,13 @@
 """Builds C++ into a shared library with the system's compiler. Objects and libraries are cached by their content."""
 
 import concurrent.futures
+import contextlib
+import errno
 import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,8 +16,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_inductor.errors import InternalError, ToolchainError
-from npu_inductor.runtime.paths import cache_dir
+from npu_inductor.errors import BuildError, ToolchainError
+from npu_inductor.runtime import store
+from npu_inductor.runtime.paths import cache_dir, scratch_folders
 
 
 class Isa(NamedTuple):
@@ -84,39 +88,63 @@ def compiler_identity() -> str:
     return f"{command} {os.path.realpath(command[0])} {status.st_size} {status.st_mtime_ns}"
 
 
-def build(sources: Sequence[str], isa: str) -> Path:
+def build(sources: Sequence[str], isa: str) -> bytes:
     """The library of these translation units, which build in parallel."""
     command = [*find_compiler(), *_FLAGS, *(f"-m{feature.replace('_', '')}" for feature in ISAS[isa].features)]
-    keys = [_digest(compiler_identity(), *command, source) for source in sources]
-    folder = cache_dir() / "host"
-    library = folder / f"{_digest(*keys)}.so"
-    if library.exists():
+    identity = compiler_identity()
+    units = {f"{_digest(identity, *command, source)}.o": source for source in sources}
+    name = f"{_digest(*units)}.so"
+    if library := store.read("host", name):
         return library
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    failure = None
+    for folder in scratch_folders():
+        try:
+            with tempfile.TemporaryDirectory(prefix="npu_inductor_", dir=folder) as scratch:
+                return _link(command, units, Path(scratch) / name)
+        except OSError as error:
+            failure = error
+    raise ToolchainError(f"the compiler has no folder to work in ({failure}). Set TMPDIR to one with room.")
 
-    def compile_unit(source: str, key: str) -> str:
-        if not (path := folder / f"{key}.o").exists():
-            _run([*command, "-c", "-xc++", "-"], path, source)
-        return str(path)
 
-    longest_first = sorted(zip(sources, keys), key=lambda unit: -len(unit[0]))
+def _link(command: list[str], units: dict[str, str], library: Path) -> bytes:
+    def compile_unit(name: str) -> None:
+        if cached := store.read("host", name):
+            library.with_name(name).write_bytes(cached)
+        else:
+            _run([*command, "-c", "-xc++", "-"], library.with_name(name), units[name])
+
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(lambda unit: compile_unit(*unit), longest_first))
-    _run([*command, "-shared", *objects], library)
-    return library
+        list(pool.map(compile_unit, sorted(units, key=lambda name: -len(units[name]))))
+    return _run([*command, "-shared", *(str(library.with_name(name)) for name in units)], library)
 
 
 def _digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
 
 
-def _run(command: list[str], output: Path, source: str = "") -> None:
-    """The output appears whole or not at all, so other processes may race for it."""
-    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
-        partial = Path(scratch) / output.name
-        result = subprocess.run([*command, "-o", str(partial)], input=source, capture_output=True, text=True)
-        if result.returncode:
-            kept = output.with_suffix(".cpp")
+def _run(command: list[str], output: Path, source: str = "") -> bytes:
+    """Raises `OSError` if it is the disk that failed."""
+    environment = {**os.environ, "TMPDIR": str(output.parent), "LC_ALL": "C"}
+    try:
+        result = subprocess.run(
+            [*command, "-o", str(output)], input=source.encode(), capture_output=True, env=environment
+        )
+    except OSError as error:
+        raise ToolchainError(f"cannot run the C++ compiler {command[0]}: {error.strerror}") from error
+    complaint = result.stderr.decode(errors="replace")[:3000]
+    if result.returncode:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            if os.strerror(code) in complaint:
+                raise OSError(code, os.strerror(code))
+        kept = cache_dir() / "host" / f"{output.stem}.cpp"
+        with contextlib.suppress(OSError):
+            kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             kept.write_text(source)
-            raise InternalError(f"{command[0]} failed on {kept}:\n{result.stderr[:3000]}")
-        partial.replace(output)
+        failure = BuildError(f"{command[0]} failed on {kept}:\n{complaint}")
+        # An error inside a header's template comes with the kernel's line that used it, which is further down.
+        first_error = "".join(complaint.split("error:")[:2]).rpartition("\n")[0]
+        line = max(map(int, re.findall(r"<stdin>:(\d+)", first_error)), default=0)
+        failure.source_so_far = "\n".join(source.splitlines()[:line])
+        raise failure
+    store.write("host", output.name, built := output.read_bytes())
+    return built

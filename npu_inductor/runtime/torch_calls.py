@@ -63,3 +63,13 @@ def by_cpu(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     device = next(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
     return tree_map_only(torch.Tensor, lambda result: result.to(device), op(*args, **kwargs))
+
+
+def is_container(kind: type) -> bool:
+    """Whether a class is registered as one that holds tensors."""
+    return kind in torch.utils._pytree.SUPPORTED_NODES
+
+
+def dispatches_in_python(tensor: torch.Tensor) -> bool:
+    """Such a subclass need not keep its elements at its data pointer."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -1,0 +1,196 @@
+"""From a model to the kind of ATen graph that `torch.compile` gives us, by way of `torch.export` and AOTAutograd."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from npu_inductor.errors import ExportError
+from npu_inductor.runtime import weights
+
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+@dataclasses.dataclass
+class Traced:
+    """Positions count the inputs and outputs of `graph`. A leaf of `arguments` or `results` is one, or a constant."""
+
+    graph: fx.GraphModule
+    arguments: list[Any]
+    results: list[Any]
+    frozen: dict[int, torch.Tensor]
+    state: dict[int, tuple[str, torch.Tensor]]  # what calls update, with its name
+    shape_env: ShapeEnv
+
+
+@dataclasses.dataclass(frozen=True)
+class At:
+    position: int
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.owner = getattr(function, "__self__", None)  # so that a method's module has its weights seen
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        with contextlib.suppress(ValueError):  # builtins have none
+            forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        self.forward = forward
+
+
+def as_module(model: Any) -> torch.nn.Module:
+    model = getattr(model, "_orig_mod", model)
+    if not callable(model):
+        raise ExportError(f"export takes a Module, a function or an ExportedProgram, not a {type(model).__name__}")
+    return (
+        model if isinstance(model, torch.nn.Module) else _Function(getattr(model, "_torchdynamo_orig_callable", model))
+    )
+
+
+def capture(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], shapes: Any) -> ExportedProgram:
+    seen = set()
+
+    def distinct(tensor: torch.Tensor) -> torch.Tensor:
+        """Two arguments that are one tensor in the example need not be so later."""
+        place = tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+        tensor = tensor.clone() if place in seen else tensor
+        seen.add(place)
+        return tensor
+
+    try:
+        with torch.no_grad():
+            args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs)))
+            return torch.export.export(module, args, dict(kwargs), dynamic_shapes=shapes, strict=False)
+    except Exception as error:  # the model's own code runs here, and may raise anything
+        raise ExportError(f"torch.export could not trace the model. {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def tracing_again(program: ExportedProgram) -> Iterator[Traced]:
+    """Until the block ends, what is assumed of the sizes is added to `shape_env`'s guards."""
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    mode: Any = detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
+    was_frozen, mode.shape_env.frozen = mode.shape_env.frozen, False
+    try:
+        with torch.no_grad(), tracing(TracingContext(mode)):
+            yield _retrace(program, mode)
+    finally:
+        mode.shape_env.frozen = was_frozen
+
+
+def _retrace(program: ExportedProgram, mode: Any) -> Traced:
+    graph = copy.deepcopy(program.graph)
+    results = _restore_mutations(program, graph)
+    held = {**program.state_dict, **program.constants}
+    inputs: list[Any] = []
+    arguments: list[Any] = []
+    named: dict[int, tuple[str, torch.Tensor]] = {}
+    tied: dict[Any, fx.Node] = {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs):
+        traced = node.meta.get("val")
+        if spec.kind is InputKind.USER_INPUT and not isinstance(traced, torch.Tensor | torch.SymInt):
+            arguments.append(value := getattr(spec.arg, "value", traced))
+            _substitute(node, value)
+        elif spec.kind is InputKind.USER_INPUT:
+            arguments.append(At(len(inputs)))
+            with mode:  # dense, in the example's order of dims
+                inputs.append(torch.empty_like(traced) if isinstance(traced, torch.Tensor) else traced)
+        elif spec.kind not in _WEIGHTS or not weights.is_storable(value := held.get(spec.target or "")):
+            raise ExportError(f"{spec.target or node.name} is no plain tensor with data, so it cannot be stored")
+        elif (first := tied.setdefault(_place(value), node)) is not node:
+            _substitute(node, first)
+        else:
+            named[len(inputs)] = (spec.target or node.name, value.detach())
+            with mode:
+                inputs.append(torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device))
+
+    functional, facts = _functionalize(fx.GraphModule(program.graph_module, graph), inputs)
+    if any(given.mutates_metadata or given.mutates_storage_metadata for given in facts.input_info):
+        raise ExportError("the model changes the shape or strides of an argument or buffer in place")
+    if facts.num_mutated_inp_runtime_indices:
+        raise ExportError("the model updates an argument or buffer in a way that only autograd can replay")
+    written = {position for position, given in enumerate(facts.input_info) if given.mutates_data}
+    _refuse_overlaps(named, written)
+    tokens = len(facts.tokens)  # they order effects, and come before all other inputs and outputs
+
+    def shifted(leaves: list[Any]) -> list[Any]:
+        return [At(leaf.position + tokens) if isinstance(leaf, At) else leaf for leaf in leaves]
+
+    frozen = {position + tokens: value for position, (_, value) in named.items() if position not in written}
+    frozen |= {position: torch.empty(0, device="cpu") for position in range(tokens)}
+    state = {position + tokens: pair for position, pair in named.items() if position in written}
+    return Traced(functional, shifted(arguments), shifted(results), frozen, state, mode.shape_env)
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _substitute(node: fx.Node, value: Any) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda arg: value if arg is node else arg)
+    node.graph.erase_node(node)
+
+
+def _restore_mutations(program: ExportedProgram, graph: fx.Graph) -> list[Any]:
+    """A decomposed program returns the new values of what it updates. Leaves the graph with the model's own outputs."""
+    signature, output = program.graph_signature, graph.output_node()
+    placeholders = zip(graph.find_nodes(op="placeholder"), signature.input_specs)
+    by_name = {(spec.kind is InputKind.USER_INPUT, spec.target or spec.arg.name): node for node, spec in placeholders}
+    kept: list[fx.Node] = []
+    results: list[Any] = []
+    returned: Any = output.args[0]
+    for value, spec in zip(returned, signature.output_specs):
+        if spec.kind.name.endswith("_MUTATION"):
+            with graph.inserting_before(output):
+                target = by_name[spec.kind is OutputKind.USER_INPUT_MUTATION, spec.target or ""]
+                graph.call_function(torch.ops.aten.copy_.default, (target, value))
+        elif spec.kind is not OutputKind.USER_OUTPUT:
+            raise ExportError(f"an output of kind {spec.kind.name} cannot be exported: artifacts are for inference")
+        elif isinstance(value, fx.Node):
+            results.append(At(len(kept)))
+            kept.append(value)
+        else:
+            results.append(value)
+    output.args = (tuple(kept),)
+    return results
+
+
+def _functionalize(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphModule, Any]:
+    found = []
+
+    def keep(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        found.append((graph, TracingContext.get().fw_metadata))
+
+        def never_run(args: Any) -> None:
+            raise AssertionError
+
+        never_run._boxed_call = True  # type: ignore[attr-defined]
+        return never_run
+
+    compiler: Any = keep
+    aot_module_simplified(module, inputs, compiler, inference_compiler=compiler, keep_inference_input_mutations=True)
+    return found[0]
+
+
+def _refuse_overlaps(named: dict[int, tuple[str, torch.Tensor]], written: set[int]) -> None:
+    for position in written & named.keys():
+        name, tensor = named[position]
+        for other, value in named.values():
+            if other != name and tensor.numel() and _place(value)[0] == _place(tensor)[0]:
+                raise ExportError(f"{name} is updated in place, and shares its memory with {other} in another layout")
