@@ -24,11 +24,11 @@ def backend(
 
     def compile_graph(graph: fx.GraphModule, frozen: Mapping[int, Any]) -> Executable:
         with torch_api.outside_tracing():
-            plan, constants = pipeline.compile_graph(graph, parsed, frozen)
+            executable = pipeline.build(graph, parsed, frozen)
             # A backward belongs to its forward's reports, even if they have closed since.
             for report in {*reports, *recording.active()}:
-                report.add(plan)
-            return Executable(plan, constants)
+                report.add(executable.plan)
+            return executable
 
     try:
         parsed = Options.parse(options, mode)

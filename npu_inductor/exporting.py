@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from npu_inductor import pipeline, recording
+from npu_inductor.debug import stages
+from npu_inductor.debug.repro import Repro
 from npu_inductor.errors import ExportError, OptionError
 from npu_inductor.frontend import exported, signature
 from npu_inductor.options import Options
@@ -72,7 +74,8 @@ def export(
         soc=plan.soc,
         cann=plan.cann,
     )
-    library = toolchain.build([plan.header + unit for unit in plan.units], plan.isa) if plan.units else None
+    with stages.blaming("build", plan), Repro(traced.graph, parsed, traced.frozen).attached():
+        library = toolchain.build([plan.header + unit for unit in plan.units], plan.isa) if plan.units else None
     artifact.write(path, manifest, plan, packed, library)
     for report in recording.active():
         report.add(plan)

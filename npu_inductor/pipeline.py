@@ -1,8 +1,7 @@
 """The whole compiler, a line for each stage: from a functional ATen graph to a plan."""
 
-import logging
-import os
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,47 +10,76 @@ from torch import fx
 from npu_inductor.codegen.cpp.emitter import CppEmitter
 from npu_inductor.codegen.emitter import Emitter
 from npu_inductor.codegen.planner import make_plan
+from npu_inductor.debug import stages
+from npu_inductor.debug.numerics import CheckedExecutable
+from npu_inductor.debug.repro import Repro
+from npu_inductor.debug.stages import stage as _stage
 from npu_inductor.frontend import calls, graph
-from npu_inductor.ir import printer, verifier
 from npu_inductor.ir.nodes import Program
 from npu_inductor.options import Options
 from npu_inductor.passes.constants import fold_constants, pack_weights
 from npu_inductor.passes.dead_code import remove_dead_code
 from npu_inductor.passes.epilogues import splice_epilogues
 from npu_inductor.passes.fusion import fuse
+from npu_inductor.passes.updates import gather_updates, share_updates
+from npu_inductor.runtime.executor import Executable
 from npu_inductor.runtime.plan import Plan
 from npu_inductor.targets import selection
 from npu_inductor.targets.base import Target
 from npu_inductor.targets.host import HostTarget
 
-log = logging.getLogger(__name__)
+
+def build(module: fx.GraphModule, options: Options, frozen: Mapping[int, torch.Tensor]) -> Executable:
+    """Compile a graph and make it ready to run. `frozen` has the inputs that are constants, by position."""
+    repro = Repro(module, options, frozen)
+    with stages.compiling(repro):
+        target, program, plan = _compile(module, options, frozen)
+        if not options.check_numerics:
+            return _load(plan, program, repro)
+        return CheckedExecutable(repro, program, plan, lambda probed: _load(_plan(probed, target), probed, repro))
 
 
-def compile_graph(module: fx.GraphModule, options: Options, frozen: Mapping[int, torch.Tensor] | None = None) -> tuple[Plan, dict[str, Any]]:
-    """The plan, and the values of its constants. `frozen` has the inputs that are constants, by position."""
+def compile_graph(
+    module: fx.GraphModule, options: Options, frozen: Mapping[int, torch.Tensor] | None = None
+) -> tuple[Plan, dict[str, Any]]:
+    """The plan alone, and the values of its constants."""
+    with stages.compiling(Repro(module, options, frozen or {})):
+        _, program, plan = _compile(module, options, frozen or {})
+    return plan, _constants(program)
+
+
+def _compile(
+    module: fx.GraphModule, options: Options, frozen: Mapping[int, torch.Tensor]
+) -> tuple[Target, Program, Plan]:
     target = selection.choose(options.target, _devices(module), options.soc, options.cann_version)
     program = optimise(module, target, options, frozen)
     calls.review(program, allowed=options.fallback == "allow")
-    plan = make_plan(program, target, _emitter(target))
-    return plan, {holder.name: value for holder, value in program.constants.items()}
+    return target, program, _stage("emission", lambda: _plan(program, target))
 
 
 def optimise(module: fx.GraphModule, target: Target, options: Options, frozen: Mapping[int, torch.Tensor] | None = None) -> Program:
     program = _stage("lowering", lambda: graph.lower(module, target, options, frozen or {}))
     program = _stage("dead code", lambda: remove_dead_code(program))
     program = _stage("constants", lambda: pack_weights(fold_constants(program)))
-    program = _stage("fusion", lambda: fuse(program, target))
+    program = _stage("fusion", lambda: share_updates(fuse(gather_updates(program), target)))
     program = _stage("epilogues", lambda: splice_epilogues(program))
     return program
 
 
-def _stage(name: str, run: Callable[[], Program]) -> Program:
-    program = run()
-    if log.isEnabledFor(logging.DEBUG):
-        log.debug("after %s:\n%s", name, printer.show(program))
-    if os.environ.get("NPU_INDUCTOR_VERIFY"):
-        verifier.verify(program, name)
-    return program
+def _plan(program: Program, target: Target) -> Plan:
+    return make_plan(program, target, _emitter(target))
+
+
+def _constants(program: Program) -> dict[str, Any]:
+    return {holder.name: value for holder, value in program.constants.items()}
+
+
+def _load(plan: Plan, program: Program, repro: Repro) -> Executable:
+    with stages.blaming("build", plan):
+        executable = Executable(plan, _constants(program))
+    if executable.launcher:  # Triton builds a kernel at its first launch
+        executable.launcher.on_failure = functools.partial(repro.attach, run=True)
+    return executable
 
 
 def _emitter(target: Target) -> Emitter:

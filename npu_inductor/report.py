@@ -1,13 +1,23 @@
 """What was built: kernels, library calls, eager ops and branches."""
 
+import collections
 import dataclasses
+import html
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 from npu_inductor.runtime import plan as plans
+from npu_inductor.runtime.reasons import Reason
+
+# Each list in the summary stops here, so that it fits a screen. The page and the fields have everything.
+_KERNELS_SHOWN, _LINES_SHOWN = 8, 4
 
 
 class Report:
-    def __init__(self) -> None:
-        self.plans: list[plans.Plan] = []
+    def __init__(self, plans: Iterable[plans.Plan] = ()) -> None:
+        self.plans = list(plans)
 
     def add(self, plan: plans.Plan) -> None:
         if not any(plan is known for known in self.plans):
@@ -34,11 +44,132 @@ class Report:
     def branches(self) -> list[plans.Branch]:
         return [branch for plan in self.plans for branch in plan.branches]
 
+    @property
+    def launches_before(self) -> int:
+        """The traced ops that compute something. Both sides of a branch count, and a loop's body counts once."""
+        return sum(plan.eager_launches for plan in self.plans)
+
+    @property
+    def launches_after(self) -> int:
+        """Runs of kernels, library calls and eager ops, counted in the same way."""
+        entries = (entry for plan in self.plans for entry in plans.all_entries(plan.outline))
+        return sum(len(entry.kernels) if entry.kind == "kernel" else not entry.regions for entry in entries)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON. It leaves out the kernels' sources."""
+        kernels = [kernel for plan in self.plans for kernel in plan.kernels]
+        return {
+            "graphs": len(self.plans),
+            "targets": self.targets,
+            "launches_before": self.launches_before,
+            "launches_after": self.launches_after,
+            "kernels": [{"name": k.name, "ops": list(k.ops), "locations": list(k.locations)} for k in kernels],
+            "library_calls": [dataclasses.asdict(call) for call in self.library_calls],
+            "fallbacks": [dataclasses.asdict(fallback) for fallback in self.fallbacks],
+            "branches": [dataclasses.asdict(branch) for branch in self.branches],
+        }
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page. It is returned, and written to `path` if there is one."""
+        from npu_inductor.debug import page  # it imports Jinja and Pygments
+
+        text = page.render(self)
+        if path is not None:
+            Path(path).write_text(text, encoding="utf-8")
+        return text
+
+    def _repr_html_(self) -> str:
+        """A frame keeps the page's styles and script apart from the notebook's."""
+        frame = 'sandbox="allow-scripts" style="width: 100%; height: 640px; border: 1px solid #8884"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+    @property
+    def targets(self) -> list[str]:
+        def describe(plan: plans.Plan) -> str:
+            details = [plan.isa, plan.soc, plan.cann and f"CANN {plan.cann}"]
+            details.append("interpreted" if plan.target != "host" and plan.device == "cpu" else None)
+            return f"{plan.target} ({', '.join(filter(None, details))})" if any(details) else plan.target
+
+        return list(dict.fromkeys(map(describe, self.plans)))
+
+    def eager_by_reason(self) -> dict[Reason, collections.Counter[tuple[str, str, str]]]:
+        """How often each op, location and detail comes up."""
+        groups: dict[Reason, collections.Counter[tuple[str, str, str]]] = collections.defaultdict(collections.Counter)
+        for fallback in self.fallbacks:
+            reason = Reason[fallback.kind]
+            detail = fallback.reason.removeprefix(reason.text).removeprefix(": ")
+            groups[reason][fallback.op, fallback.location, detail] += 1
+        return groups
+
     def __str__(self) -> str:
-        lines = [
-            f"{len(self.plans)} graphs, {len(self.kernels)} kernels, {len(self.library_calls)} library calls, "
-            f"{len(self.fallbacks)} eager ops"
+        if not self.plans:
+            return (
+                "Nothing was compiled. Either no tensor op ran under torch.compile with this backend, or it had been "
+                "compiled before the recording began (torch.compiler.reset() forgets that)."
+            )
+        heading = [
+            f"{count(len(self.plans), 'graph')} for {' and '.join(self.targets)}",
+            f"launches: {self.launches_before} before, {self.launches_after} after",
         ]
-        lines += [f"  eager: {op.op} at {op.location}, as {op.reason}" for op in self.fallbacks]
-        lines += [f"  branch at {branch.location}: {branch.strategy}, as {branch.reason}" for branch in self.branches]
-        return "\n".join(lines)
+        lines = [*heading, *self._kernel_lines(), self._library_line(), *self._eager_lines(), *self._branch_lines()]
+        # A file's name may hold anything, a terminal's control codes included.
+        return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+
+    __repr__ = __str__
+
+    def _kernel_lines(self) -> Iterator[str]:
+        rows: list[tuple[int, plans.Kernel]] = []
+        for plan in self.plans:
+            runs = collections.Counter(name for entry in plans.all_entries(plan.outline) for name in entry.kernels)
+            rows += [(runs[kernel.name], kernel) for kernel in plan.kernels]
+        yield f"kernels: {len(rows) or 'none'}"
+        rows.sort(key=lambda row: -row[0])
+        width = max((len(kernel.name) for _, kernel in rows[:_KERNELS_SHOWN]), default=0)
+        lines = [
+            f"  {runs:>3} x {kernel.name:<{width}}  {short(next(iter(kernel.locations), ''))}".rstrip()
+            for runs, kernel in rows
+        ]
+        yield from _first(lines, _KERNELS_SHOWN, "  ")
+
+    def _library_line(self) -> str:
+        calls = collections.Counter(call.op for call in self.library_calls)
+        return f"library calls: {', '.join(f'{times} x {op}' for op, times in calls.most_common()) or 'none'}"
+
+    def _eager_lines(self) -> Iterator[str]:
+        yield f"eager ops: {len(self.fallbacks) or 'none'}"
+        for reason, group in self.eager_by_reason().items():
+            yield f"  {sum(group.values())} because {reason.text}. {reason.advice}"
+            lines = [
+                f"    {_times(times)}{op}{_at(location)}{f': {detail}' if detail else ''}"
+                for (op, location, detail), times in group.most_common()
+            ]
+            yield from _first(lines, _LINES_SHOWN, "    ")
+
+    def _branch_lines(self) -> Iterator[str]:
+        yield f"branches: {len(self.branches) or 'none'}"
+        lines = [
+            f"  {_times(times)}{branch.strategy}{_at(branch.location)}{f': {branch.reason}' if branch.reason else ''}"
+            for branch, times in collections.Counter(self.branches).most_common()
+        ]
+        yield from _first(lines, _KERNELS_SHOWN, "  ")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def short(location: str) -> str:
+    """Without the working folder, or the way to an installed package."""
+    return location.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def _at(location: str) -> str:
+    return f" at {short(location)}" if location else ""
+
+
+def _times(times: int) -> str:
+    return f"{times} x " if times > 1 else ""
+
+
+def _first(lines: list[str], most: int, indent: str) -> list[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"{indent}and {len(lines) - most} more"]

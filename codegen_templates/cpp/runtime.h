@@ -24,6 +24,7 @@ struct Services {
   int (*run_signal_handlers)();
   void (*fetch_exception)(void**, void**, void**);
   void* exception[3];
+  void (*mark)(const char* kernel);  // tells torch's profiler that a kernel begins, or with null that it has ended
 };
 
 // Values of Context::fault. Positive ones number the checks of the plan, from 1.
@@ -38,6 +39,13 @@ struct Context {
 
   void fail(int code) { __atomic_store_n(&fault, code, __ATOMIC_RELAXED); }
 };
+
+// How a region runs a kernel.
+#define NPU_RUN(kernel, ...)                    \
+  if (profiling) ctx.services->mark(#kernel);   \
+  kernel(__VA_ARGS__);                          \
+  if (profiling) ctx.services->mark(nullptr);   \
+  if (ctx.fault) return ctx.fault
 
 // Runs body(thread, threads) once on each of at most `wanted` threads.
 template <class Body>

@@ -22,6 +22,7 @@ class Emitter(abc.ABC):
     def __init__(self) -> None:
         self.kernels: list[plan.Kernel] = []
         self.faults: dict[Fault, int] = {}
+        self.names: dict[nodes.Step, list[str]] = {}  # the kernels that each step became
         self._by_text: dict[str, str] = {}
 
     @abc.abstractmethod

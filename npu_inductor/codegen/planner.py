@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from npu_inductor.codegen import outline
 from npu_inductor.codegen.emitter import Emitter
 from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
@@ -45,6 +46,7 @@ def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.
             if isinstance(step, nodes.If)
         ),
         **emitter.finish(),
+        **outline.describe(program, emitter.names),
     )
 
 

@@ -64,6 +64,9 @@ class Builder:
         self.seeds = Seeds()
         self.out: Any = None
         self.origin = Origin("")
+        self.path: list[torch.fx.Node] = []  # the node being lowered, after the control flow around it
+        self.meanings: dict[Buffer, nodes.Meaning] = {}
+        self.eager_launches = 0
         self._numbers = itertools.count()
 
     def symbol(self, kind: type = int, lower: float = -math.inf, upper: float = math.inf, hint: float = 64) -> Symbol:

@@ -170,6 +170,14 @@ Step = Kernel | Dense | Call | Assign | Assert | If | While
 Region = tuple[Step, ...]
 
 
+class Meaning(NamedTuple):
+    """Once it is written, `view` holds a `part` of the value of the last node of `path`. The others are around it."""
+
+    view: View
+    path: tuple[torch.fx.Node, ...]
+    part: int
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     inputs: tuple[Buffer | Opaque | Symbol | None, ...]
@@ -177,6 +185,9 @@ class Program:
     steps: Region
     outputs: tuple[Any, ...]  # views, opaque values, scalars and None
     constants: Mapping[Buffer | Opaque, torch.Tensor] = field(default_factory=dict)
+    # Only under `check_numerics`. A pass that changes what a buffer holds must make a new buffer.
+    meanings: Mapping[Buffer, Meaning] = field(default_factory=dict)
+    eager_launches: int = 0
 
     @cached_property
     def given(self) -> frozenset[Resource]:

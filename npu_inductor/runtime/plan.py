@@ -201,6 +201,21 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """A step as the report shows it. `kind` is "kernel", "library", "eager", "transfer", "branch" or "loop"."""
+
+    kind: str
+    kernels: tuple[str, ...] = ()
+    ops: tuple[str, ...] = ()
+    locations: tuple[str, ...] = ()
+    note: str = ""
+    after: tuple[int, ...] = ()  # the entries whose results it reads, numbered as in `all_entries`
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    regions: tuple[tuple["Entry", ...], ...] = ()
+
+
+@dataclass(frozen=True)
 class Plan:
     target: str
     device: str
@@ -221,6 +236,17 @@ class Plan:
     alternatives: tuple[Kernel, ...] = ()  # Triton: the kernels that launches name as such
     soc: str | None = None
     cann: str | None = None
+    outline: tuple[Entry, ...] = ()
+    lines: dict[str, str] = field(default_factory=dict)  # the user's code at each location
+    eager_launches: int = 0  # the traced ops that compute something
+
+
+def all_entries(entries: tuple[Entry, ...]) -> Iterator[Entry]:
+    """The entries, each followed by those inside it."""
+    for entry in entries:
+        yield entry
+        for region in entry.regions:
+            yield from all_entries(region)
 
 
 def all_steps(steps: tuple[Step, ...]) -> Iterator[Step]:

@@ -88,8 +88,8 @@ class CppEmitter(Emitter):
                 scheme = self._scheme(step)
                 name = self._define(step, scheme.text, *scheme.choose())
                 called[name] = None
-                lines.append(f"{name}({', '.join(scheme.text.arguments(size))});")
-                lines.append("if (ctx.fault) return ctx.fault;")
+                self.names[step] = [name]
+                lines.append(f"NPU_RUN({name}, {', '.join(scheme.text.arguments(size))});")
                 continue
             assert isinstance(step, nodes.If | nodes.While), step
             first, second = (self._region(inner, size, called) for inner in step.regions)

@@ -8,16 +8,21 @@ from npu_inductor.frontend import randomness
 from npu_inductor.frontend.builder import Builder, Seeds
 from npu_inductor.frontend.lowerings.pointwise import each
 from npu_inductor.frontend.lowerings.registry import lowering
-from npu_inductor.ir import sizes
+from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.scalar_ops import I32
+from npu_inductor.ir.scalar_ops import I32, I64
 from npu_inductor.ir.sizes import Size
 from npu_inductor.ir.values import cast, op
 
 
 @lowering("npu_inductor.seed")
 def seed(b: Builder, device: torch.device | None = None) -> View:
-    return b.seed()
+    if not b.options.check_numerics:
+        return b.seed()
+    # A call of its own, so that the check can give it the seed that eager drew.
+    out = b.new(I64, ())
+    b.steps.append(nodes.Call("npu_inductor.seed.default", (device,), {}, out.buffer, b.origin, has_effect=True))
+    return out
 
 
 @lowering("npu_inductor.reseed")

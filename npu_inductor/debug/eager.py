@@ -1,0 +1,124 @@
+"""Runs an ATen graph op by op in eager, through its branches and loops, and keeps what `check_numerics` asks for."""
+
+import collections
+import itertools
+import operator
+import random
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from npu_inductor.frontend import calls, randomness, tensors
+
+# A node, after the control-flow nodes that lead to it; and the trip that each loop around it is on.
+Path = tuple[fx.Node, ...]
+Trips = tuple[int, ...]
+
+_UNINITIALISED = {f"aten.{name}" for name in ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty")}
+
+
+def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
+    for module in graph.owning_module.modules():  # type: ignore[union-attr]
+        if isinstance(module, fx.GraphModule):
+            yield from (node for node in module.graph.nodes if node.op == "call_function")
+
+
+def identify(node: fx.Node) -> tuple[str, str]:
+    """As a `Call` does, by its `op` and its origin's `node`."""
+    return calls.name_of(node.target), node.name
+
+
+class EagerRun:
+    """Keeps the values of the `wanted` paths, and the results of the `effects`, which must not run a second time."""
+
+    def __init__(self, wanted: Collection[Path], effects: Collection[tuple[str, str]]) -> None:
+        self.wanted, self.effects = wanted, effects
+        self.values: dict[tuple[Path, Trips], list[Any]] = {}
+        self.results: dict[tuple[str, str], list[Any]] = collections.defaultdict(list)
+        self.has_undefined = False  # some elements hold `undefined`, since the graph asked for no value there
+        self._seeds: random.Random | None = None
+
+    def run(self, graph: fx.Graph, inputs: Sequence[Any], callers: Path = (), trips: Trips = ()) -> Any:
+        env, seeds = dict(zip(graph.find_nodes(op="placeholder"), inputs)), self._seeds
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                env[node] = self.convert(operator.attrgetter(node.target)(graph.owning_module))
+            elif node.op == "call_function":
+                args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
+                env[node] = self._call((*callers, node), trips, args, kwargs)
+                self._keep((*callers, node), trips, env[node])
+        self._seeds = seeds
+        return fx.map_arg(graph.output_node().args[0], env.__getitem__)
+
+    def convert(self, value: Any) -> Any:
+        return value
+
+    def effect(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
+        if self._seeds and node.target is randomness.ops.seed.default:
+            result.fill_(self._seeds.getrandbits(63))
+        self.results[identify(node)].append(result)
+        return result
+
+    def _keep(self, path: Path, trips: Trips, value: Any) -> None:
+        if path in self.wanted:
+            parts = tensors.leaves(value)
+            self.values[path, trips] = [part.clone() if isinstance(part, torch.Tensor) else None for part in parts]
+
+    def _call(self, path: Path, trips: Trips, args: Any, kwargs: Any) -> Any:
+        node = path[-1]
+        name = calls.name_of(node.target)
+        if name == "higher_order.cond":
+            return self.run(args[1 if args[0] else 2].graph, args[3], path, trips)
+        if name == "higher_order.invoke_subgraph":
+            return self.run(args[0].graph, args[2:], path, trips)
+        if name in ("higher_order.while_loop", "higher_order.while_loop_stack_output"):
+            return self._loop(path, trips, *args, stack=name.endswith("output"))  # type: ignore[misc]
+        if node.target is randomness.ops.reseed.default:  # a backward must draw what its forward drew
+            self._seeds = random.Random(int(args[0]))
+        if identify(node) in self.effects:
+            return self.effect(node, args, kwargs)
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self.convert)
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
+        if name.rpartition(".")[0] in _UNINITIALISED:
+            self.has_undefined = True
+            result.fill_(undefined(result.dtype))
+        return result
+
+    def _loop(self, path: Path, trips: Trips, test: Any, body: Any, state: Any, extra: Any, stack: bool) -> Any:
+        history = []
+        for trip in itertools.count():
+            if not tensors.leaves(self.run(test.graph, (*state, *extra), path, (*trips, trip)))[0]:
+                break
+            state = self.run(body.graph, (*state, *extra), path, (*trips, trip))
+            if stack:
+                history.append(state)
+            else:
+                self._keep(path, (*trips, trip), state)
+        return [torch.stack(parts) for parts in zip(*history or [state])] if stack else state
+
+
+class WideRun(EagerRun):
+    """The same run in float64. How far eager is from it tells how much of a difference is only rounding."""
+
+    def __init__(self, first: EagerRun) -> None:
+        super().__init__(first.wanted, first.effects)
+        self.replays = {key: iter(results) for key, results in first.results.items()}
+
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.cpu().double() if value.is_floating_point() else value.cpu()
+        if isinstance(value, torch.dtype):
+            return torch.float64 if value.is_floating_point else value
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    def effect(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        return next(self.replays[identify(node)])
+
+
+def undefined(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point or dtype.is_complex:
+        return float("nan")
+    return 0 if dtype == torch.bool else torch.iinfo(dtype).max

@@ -1,0 +1,216 @@
+"""`check_numerics`: each call runs the graph in eager, and then holds every kernel's results against that run.
+
+A result that passes is replaced by eager's. So each kernel starts from eager's inputs, and rounding does not add up.
+"""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from npu_inductor.codegen import outline
+from npu_inductor.debug import eager, probes
+from npu_inductor.debug.repro import Repro
+from npu_inductor.errors import NumericsError
+from npu_inductor.frontend import randomness
+from npu_inductor.ir import nodes
+from npu_inductor.ir.buffers import Buffer
+from npu_inductor.runtime import plan as plans
+from npu_inductor.runtime import torch_calls
+from npu_inductor.runtime.executor import Executable
+
+# An element may differ by this much of its own size plus its tensor's mean size.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Where sums cancel that is too strict, so it may also differ by this many times eager's own rounding error.
+_ROUNDING_FACTOR = 4
+_MASK_SIZE = 1e4
+
+log = logging.getLogger("npu_inductor")
+
+
+class CheckedExecutable(Executable):
+    """Shows `plan` to the report, and runs the same kernels one at a time. `build` makes a program runnable."""
+
+    def __init__(
+        self, repro: Repro, program: nodes.Program, plan: plans.Plan, build: Callable[[nodes.Program], Executable]
+    ) -> None:
+        self.plan, self.repro, self.program = plan, repro, program
+        steps = list(nodes.all_steps(program.steps))
+        self.entries = dict(zip(filter(outline.is_shown, steps), plans.all_entries(plan.outline), strict=True))
+        # The graph that was lowered, which a stage may have made from the one that was given.
+        self.graph = next((meaning.path[0].graph for meaning in program.meanings.values()), repro.module.graph)
+        traced = {eager.identify(node): node for node in eager.all_nodes(self.graph)}
+        called = {(step.op, step.origin.node) for step in steps if isinstance(step, nodes.Call) and step.has_effect}
+        self.effects = called & traced.keys()
+        # These draw numbers of their own, which cannot be eager's.
+        self.random = {
+            key for key, node in traced.items() if randomness.draws(node.target, node.args, dict(node.kwargs))
+        }
+        self.random -= self.effects
+        self._running = threading.local()
+        self._stepwise = build(probes.instrument(program, self.effects, self._notify)).function()
+
+    def _notify(self, event: str, *args: Any) -> Any:
+        return getattr(self._running.check, f"on_{event}")(*args)
+
+    def function(self, boxed: bool = False) -> Callable[..., tuple[Any, ...]]:
+        def run(*inputs: Any) -> tuple[Any, ...]:
+            check = self._running.check = _Check(self, inputs)
+            try:
+                results = self._stepwise(*inputs)
+            except NumericsError as error:
+                self.repro.attach(error, check.inputs, run=True)
+                raise
+            finally:
+                self._running.check = None
+            log.info("check_numerics: %d results agree with eager", check.agreed)
+            return results
+
+        return (lambda inputs: run(*inputs)) if boxed else run
+
+
+class _Check:
+    """One call."""
+
+    def __init__(self, checked: CheckedExecutable, inputs: Sequence[Any]) -> None:
+        self.checked, self.meanings = checked, checked.program.meanings
+        self.inputs = self._copied(inputs)
+        self.eager = eager.EagerRun({meaning.path for meaning in self.meanings.values()}, checked.effects)
+        self._run(self.eager)
+        self.replays = {key: iter(results) for key, results in self.eager.results.items()}
+        self.trips: list[int] = []
+        self.agreed = 0
+        self.drawn: set[nodes.Resource] = set()
+        # For a tensor that eager has no value for: the kernels that it comes from, back to checked ones.
+        self.unchecked: dict[nodes.Resource, list[str]] = {}
+        # For a tensor that is written in parts: how each step left it.
+        self.drafts: dict[Buffer, list[tuple[nodes.Step, torch.Tensor]]] = {}
+
+    def _copied(self, inputs: Sequence[Any]) -> list[Any]:
+        plan = self.checked.plan
+        return [
+            _same_layout(value) if given and given.name in plan.mutated else value
+            for given, value in zip(plan.inputs, inputs)
+        ]
+
+    def _run(self, run: eager.EagerRun) -> None:
+        with torch.no_grad(), torch_calls.without_autocast():
+            run.run(self.checked.graph, [*map(run.convert, self._copied(self.inputs))])
+
+    @functools.cached_property
+    def wide(self) -> eager.EagerRun:
+        run = eager.WideRun(self.eager)
+        try:
+            self._run(run)
+        except (RuntimeError, TypeError, KeyError, StopIteration) as error:
+            log.debug("check_numerics: the float64 run stopped at %r, and later results get no allowance", error)
+        return run
+
+    def on_loop(self) -> None:
+        self.trips.append(-1)
+
+    def on_trip(self) -> None:
+        self.trips[-1] += 1
+
+    def on_leave(self) -> None:
+        self.trips.pop()
+
+    def on_effect(self, key: tuple[str, str]) -> Any:
+        for result in self.replays.get(key, ()):
+            return result
+        raise NumericsError(f"{key[0]} is reached more often than in eager, so a predicate before it is wrong.")
+
+    def on_step(self, probe: probes.Probe, *results: torch.Tensor | None) -> None:
+        step = probe.step
+        reads, writes = nodes.own_reads(step), nodes.own_writes(step)
+        drawn = not self.drawn.isdisjoint(reads) or any(
+            (origin.op, origin.node) in self.checked.random for origin in outline.origins(step)
+        )
+        sources = list(dict.fromkeys(name for read in reads for name in self.unchecked.get(read, ())))
+        names = self.checked.entries[step].kernels if step in self.checked.entries else ()
+        for written in writes:
+            self.unchecked[written] = [*sources, *names]
+        self.drawn |= writes if drawn else set()
+        for buffer, ours in zip(probe.buffers, results):
+            if ours is None:
+                continue
+            if buffer in probe.unfinished:
+                self.drafts.setdefault(buffer, []).append((step, ours.clone()))
+                continue
+            drafts = self.drafts.pop(buffer, [])
+            theirs = self._value(self.eager, buffer)
+            if theirs is None or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+                continue
+            if buffer not in self.drawn and not isinstance(step, nodes.Call):
+                self._compare(buffer, ours, theirs, [*drafts, (step, ours)], sources)
+            if all(stride or size == 1 for size, stride in zip(ours.shape, ours.stride())):
+                ours.detach().copy_(theirs)
+                self.drawn.discard(buffer)
+                del self.unchecked[buffer]
+
+    def _value(self, run: eager.EagerRun, buffer: Buffer) -> torch.Tensor | None:
+        meaning = self.meanings[buffer]
+        parts = run.values.get((meaning.path, tuple(self.trips)), ())
+        return parts[meaning.part] if meaning.part < len(parts) else None
+
+    def _compare(
+        self,
+        buffer: Buffer,
+        ours: torch.Tensor,
+        theirs: torch.Tensor,
+        drafts: list[tuple[nodes.Step, torch.Tensor]],
+        sources: list[str],
+    ) -> None:
+        ours, theirs = ours.detach().cpu(), theirs.cpu()
+        excess = _excess(ours, theirs, 0.0, self.eager.has_undefined)
+        if excess.any() and theirs.is_floating_point():
+            if (exact := self._value(self.wide, buffer)) is not None and exact.shape == theirs.shape:
+                rounding = float((theirs.double() - exact).abs().nan_to_num(0, 0, 0).max())
+                excess = _excess(ours, theirs, _ROUNDING_FACTOR * rounding, self.eager.has_undefined)
+        if not excess.any():
+            self.agreed += 1
+            return
+        index = tuple(int(k) for k in torch.unravel_index(excess.argmax(), excess.shape)) if excess.dim() else ()
+        # Of several writers, the one that left the element as it is now.
+        step = next(step for step, draft in drafts if repr(draft[index].item()) == repr(ours[index].item()))
+        entry = self.checked.entries[step]
+        kernel = " then ".join(entry.kernels) or f"the {entry.kind}"
+        lines = [
+            f"{kernel} differs from eager in {int(excess.count_nonzero())} of {excess.numel()} elements"
+            + (f", on trip {self.trips[-1] + 1} of its loop." if self.trips else "."),
+            f"  worst: {list(index)} is {ours[index].item()!r}, and eager has {theirs[index].item()!r}",
+            f"  result: {ours.dtype}{list(ours.shape)}, of {self.meanings[buffer].path[-1].target}",
+            f"  ops: {', '.join(dict.fromkeys(entry.ops))}",
+            *(f"  at {location}: {self.checked.plan.lines[location]}" for location in entry.locations),
+        ]
+        if sources:
+            lines.append(
+                f"  It reads results that eager has no value for, from {', '.join(sources)}: suspect those too."
+            )
+        error = NumericsError("\n".join(lines))
+        error.kernel, error.location, error.index = kernel, next(iter(entry.locations), ""), index
+        raise error
+
+
+def _same_layout(tensor: torch.Tensor) -> torch.Tensor:
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor.detach())
+
+
+def _excess(ours: torch.Tensor, theirs: torch.Tensor, allowance: float, has_undefined: bool) -> torch.Tensor:
+    """By how much each element is wrong, and 0 where it passes."""
+    same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    if has_undefined:
+        same |= theirs.isnan() | (theirs == eager.undefined(theirs.dtype))
+    difference = (ours.double() - theirs.double()).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    if not theirs.is_floating_point():
+        return difference.clamp(min=1).masked_fill(same, 0)
+    size = theirs.double().abs().nan_to_num(0, 0, 0)
+    # Masks hold huge numbers, which would drown the rest in a mean.
+    ordinary = size[size < _MASK_SIZE]
+    limit = TOLERANCES[theirs.dtype] * (size + (ordinary.mean() if ordinary.numel() else 0))
+    spacing = torch.finfo(theirs.dtype).tiny * torch.finfo(theirs.dtype).eps
+    return difference.masked_fill(same | (difference <= limit + allowance + spacing), 0)

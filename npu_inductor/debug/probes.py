@@ -1,0 +1,59 @@
+"""Puts calls back into Python between a program's steps, so that `check_numerics` can look at each result."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Set
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from npu_inductor.ir import nodes
+from npu_inductor.ir.buffers import Buffer, Opaque
+from npu_inductor.ir.kernel import Origin
+
+
+class Probe(NamedTuple):
+    step: nodes.Step
+    buffers: tuple[Buffer, ...]  # those that it wrote, and that stand for a value of the graph
+    unfinished: Set[nodes.Resource]  # later steps write to these too
+
+
+def instrument(
+    program: nodes.Program, effects: Collection[tuple[str, str]], notify: Callable[..., Any]
+) -> nodes.Program:
+    """The program calls `notify` with the name of an event, and its arguments:
+
+    "step", a `Probe` and its tensors; "loop", "trip" and "leave"; and "effect", which stands in for one of `effects`.
+    """
+    constants: dict[Any, Any] = dict(program.constants)
+    numbers = itertools.count()
+
+    def handler(*bound: Any) -> Opaque:
+        holder = Opaque(f"probe{next(numbers)}")
+        constants[holder] = functools.partial(notify, *bound)
+        return holder
+
+    def call(*bound: Any, args: tuple[Any, ...] = ()) -> nodes.Call:
+        return nodes.Call("python.call", (handler(*bound), *args), {}, None, Origin("probe"), has_effect=True)
+
+    def region(steps: nodes.Region, later: frozenset[nodes.Resource]) -> nodes.Region:
+        backwards: list[nodes.Step] = []
+        for step in reversed(steps):
+            backwards += reversed(around(step, later))
+            later |= step.writes
+        return tuple(reversed(backwards))
+
+    def around(step: nodes.Step, later: frozenset[nodes.Resource]) -> list[nodes.Step]:
+        if isinstance(step, nodes.If):
+            return [replace(step.with_regions(*(region(inner, later) for inner in step.regions)), strategy="host")]
+        buffers = tuple(buffer for buffer in nodes.own_writes(step) if buffer in program.meanings)
+        views = tuple(program.meanings[buffer].view for buffer in buffers)  # type: ignore[index]
+        after = call("step", Probe(step, buffers, later), args=views)  # type: ignore[arg-type]
+        if isinstance(step, nodes.While):
+            test, body = (region(inner, frozenset()) for inner in step.regions)
+            return [call("loop"), step.with_regions((call("trip"), *test), body), call("leave"), after]
+        if isinstance(step, nodes.Call) and (step.op, step.origin.node) in effects:
+            stand_in = handler("effect", (step.op, step.origin.node))
+            return [replace(step, op="python.call", args=(stand_in,), kwargs={}, by_cpu=False), after]
+        return [step, after]
+
+    return replace(program, steps=region(program.steps, frozenset()), constants=constants)

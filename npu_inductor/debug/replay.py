@@ -1,0 +1,28 @@
+"""What a saved repro script calls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from npu_inductor import pipeline
+from npu_inductor.options import Options
+
+
+def replay(
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any],
+    frozen: Sequence[int],
+    dynamic: bool,
+    run: bool,
+) -> None:
+    """Trace an ATen graph for its values' layouts, and compile it. Raises what the compiler raises."""
+    with torch.no_grad():
+        mode = "symbolic" if dynamic else "fake"
+        graph = make_fx(module, tracing_mode=mode, _allow_non_fake_inputs=True)(*inputs)
+        executable = pipeline.build(graph, Options.parse(options), {position: inputs[position] for position in frozen})
+        if run:
+            executable.function()(*inputs)
+    print("The failure did not happen again.")
