@@ -14,6 +14,8 @@ from npu_inductor.ir.buffers import Buffer, Opaque, View
 from npu_inductor.runtime.reasons import Reason, Unsupported
 
 _PLAIN_DATA = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+# In bf16, tracing is wrong about the sizes of what these leave for their backward, so only eager ops may use that.
+_MISPREDICTED = ("aten._embedding_bag.", "aten._embedding_bag_forward_only.")
 
 
 def name_of(op: Any) -> str:
@@ -43,13 +45,16 @@ def emit(
 
     args, kwargs = tensors.map_nest(prepare, (args, kwargs), traced_args)
     name = name_of(op)
-    if b.seeds.is_given and randomness.draws(op, args, kwargs):
+    draws = randomness.draws(op, args, kwargs)
+    if b.seeds.is_given and draws:
         name, args = "python.call", (tensors.constant(b, randomness.replayable(op)), b.seed(), *args)
     elif not isinstance(op, torch_api.OpOverload | torch_api.HigherOrderOperator):
         name, args = "python.call", (tensors.constant(b, op), *args)
 
     in_place = bool(written) and any(result.alias_info for result in torch_api.schema(op).returns)
     results, bindings = (None, []) if in_place else tensors.receive(b, scope, traced)
+    if name.startswith(_MISPREDICTED) and traced[0].dtype == torch.bfloat16:
+        results = (results[0], *(b.opaque() for _ in results[1:]))
     step = nodes.Call(
         name,
         args,
@@ -64,6 +69,7 @@ def emit(
         aliases=getattr(op, "is_view", False),
         by_cpu=why is not None and why.reason is Reason.OLD_CANN,
         is_library=why is None,
+        draws=draws,
     )
     b.steps.append(step)
     for holder, value in zip(tensors.leaves(results), tensors.leaves(traced)):
@@ -110,9 +116,15 @@ def review(program: nodes.Program, allowed: bool) -> None:
                 raise FallbackError(
                     f'{step.origin.op}{where} would run eagerly, as {why}; the option fallback is "error"'
                 )
-            if step.by_cpu and step.detail not in _warned:
-                _warned.add(step.detail)
-                warnings.warn(f"{step.origin.op}{where} runs on the CPU, as {why}. {step.reason.advice}", stacklevel=1)
+            if step.by_cpu:
+                warn_of_round_trip(step.origin.op, step.origin.location, why)
+
+
+def warn_of_round_trip(op: str, location: str, why: str) -> None:
+    if why not in _warned:
+        _warned.add(why)
+        where = f" at {location}" if location else ""
+        warnings.warn(f"{op}{where} runs on the CPU, as {why}. {Reason.OLD_CANN.advice}", stacklevel=1)
 
 
 _warned: set[str] = set()

@@ -1,9 +1,11 @@
 """Ops that are compiled as other ops.
 
-They are decomposed while lowering, not while tracing: the graph keeps eager's strides and the user's op names, and an op
-whose parts cannot all be compiled runs eagerly as a whole.
+They are decomposed while lowering, not while tracing: the graph keeps eager's strides and the user's op names, and an
+op whose parts cannot all be compiled runs eagerly as a whole. `WHILE_TRACING` has the exceptions.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,8 @@ from npu_inductor.frontend import randomness, torch_api
 aten = torch.ops.aten
 
 _OURS: dict[Any, Callable[..., Any]] = dict(randomness.DECOMPOSITIONS)
+# torch's decompositions of these differ from eager: in the signs of zeros, or in where an absolute offset counts from.
+_REFUSED = (aten.grid_sampler_2d, aten.as_strided_scatter)
 
 
 def decomposition(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -27,6 +31,8 @@ def decomposition(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 
 def find(op: Any) -> Callable[..., Any] | None:
+    if op.overloadpacket in _REFUSED:
+        return None
     if ours := _OURS.get(op) or _OURS.get(op.overloadpacket):
         return ours
     # torch's own for random ops would draw other numbers than eager, and torchair replaces some with stubs.
@@ -42,3 +48,38 @@ def _embedding_backward(grad: torch.Tensor, rows: torch.Tensor, count: int, padd
     if padding >= 0:
         grad = grad.masked_fill((rows == padding)[:, None], 0)
     return grad.new_zeros(count, grad.shape[1]).index_add(0, rows, grad)
+
+
+@decomposition(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _max_unpool(x: torch.Tensor, places: torch.Tensor, size: list[int], *geometry: Any) -> Any:
+    """torch's lets a bad index spill into the next plane, and forgets that eager keeps images channels last."""
+    lead = x.dim() - len(size)
+    if lead not in (1, 2) or places.shape != x.shape or places.dtype != torch.int64:
+        return NotImplemented
+    planes = x.new_zeros(*x.shape[:lead], math.prod(size)).scatter(lead, places.flatten(lead), x.flatten(lead))
+    layout = torch_api.suggest_memory_format(x) if len(size) == 2 else torch.contiguous_format
+    return planes.unflatten(lead, size).clone(memory_format=layout)
+
+
+# Random ops, and ops for whose results tracing would predict other strides than eager's.
+WHILE_TRACING = {**randomness.DECOMPOSITIONS, aten.max_unpool2d.default: _max_unpool}
+
+
+def _unless(differs: Callable[..., bool], *ops: Any) -> None:
+    """Use torch's decomposition, except for the arguments with which it differs from eager."""
+
+    def guarded(op: Any, *args: Any, **kwargs: Any) -> Any:
+        theirs = torch_api.decomposition(op)
+        return NotImplemented if theirs is None or differs(*args, **kwargs) else theirs(*args, **kwargs)
+
+    for packet in ops:
+        for op in (getattr(packet, name) for name in packet.overloads()):
+            _OURS[op] = functools.partial(guarded, op)
+
+
+def _is_narrow(*args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> bool:
+    return (dtype or torch.get_default_dtype()) not in (torch.float32, torch.float64)
+
+
+# Eager rounds the step, and each multiple of it, to the result's type.
+_unless(_is_narrow, aten.linspace, aten.logspace)

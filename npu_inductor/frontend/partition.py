@@ -107,9 +107,11 @@ class Partitioner:
         tensors.map_nest(mode.remember, traced_args, (args, kwargs))
         try:
             with torch_api.faking(tensors.leaves(traced_args)), mode:
-                traced = function(*traced_args[0], **traced_args[1])
+                traced = function(*map(_own_list, traced_args[0]), **traced_args[1])
         except torch_api.NEEDS_DATA as error:
             raise Unsupported(Reason.DATA_DEPENDENT) from error
+        except torch_api.NEEDS_GUARD as error:
+            raise Unsupported(Reason.ARGUMENTS, "its decomposition holds only for some sizes") from error
         if traced is NotImplemented:
             raise Unsupported(Reason.ARGUMENTS)
         return tensors.map_nest(mode.recall, traced), traced
@@ -140,6 +142,11 @@ class Partitioner:
             return self.b.copy(self.b.like(layout), part)
 
         return tensors.map_nest(settle, traced, parts)
+
+
+def _own_list(argument: Any) -> Any:
+    """A graph's lists are immutable, and some decompositions change theirs."""
+    return list(argument) if isinstance(argument, list) else argument
 
 
 def _functional_form(op: Any) -> Any:

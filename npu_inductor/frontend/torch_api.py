@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch import _prims_common
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
@@ -14,6 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._higher_order_ops.auto_functionalize import _generate_new_op_kwargs_from_bases
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, is_nested_int
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_unflatten
@@ -28,6 +30,9 @@ NEEDS_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+# What it raises when it would assume something of sizes after the graph's guards were made. Older torch only logs that.
+NEEDS_GUARD = (symbolic_shapes._ShapeEnvGuardError,) if hasattr(symbolic_shapes, "_ShapeEnvGuardError") else ()
+suggest_memory_format = _prims_common.suggest_memory_format
 outside_tracing = _disable_current_modes
 
 
@@ -65,11 +70,13 @@ def faking(values: Sequence[Any]) -> Iterator[None]:
     mode = mode or fake_tensor.FakeTensorMode()
     env = mode.shape_env
     fresh = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
+    strict = env.error_on_new_guards() if env and env.frozen and NEEDS_GUARD else contextlib.nullcontext()
     # The graph already holds what autocast and autograd had to add.
     with (
         _disable_current_modes(),
         mode,
         fresh,
+        strict,
         enable_python_dispatcher(),
         torch.no_grad(),
         torch._C._DisableAutocast(),
@@ -92,3 +99,7 @@ def unwrap_mutating_call(kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[
     named, copies = _generate_new_op_kwargs_from_bases(hop_schema, kwargs, bases, tuple(range(len(bases))), False)
     args, _ = tree_unflatten([named[argument.name] for argument in hop_schema.arguments], hop_schema.tree_spec)
     return args, copies
+
+
+def caches_are_disabled() -> bool:
+    return bool(torch.compiler.config.force_disable_caches)

@@ -12,14 +12,21 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 
 from npu_inductor.errors import Error
-from npu_inductor.frontend import freezing, randomness, recomputation
+from npu_inductor.frontend import decompositions, freezing, randomness, recomputation
 from npu_inductor.runtime.executor import Executable
 
 
 def compile_graphs(
-    module: fx.GraphModule, example_inputs: Sequence[Any], compile_graph: Callable[[fx.GraphModule, dict[int, torch.Tensor]], Executable], freeze: bool
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[fx.GraphModule, dict[int, torch.Tensor]], Executable],
+    freeze: bool,
+    tracer: Callable[..., Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
-    """`compile_graph` gets each graph, and its frozen inputs. A backward may come later, on any thread."""
+    """`compile_graph` gets each graph, and its frozen inputs. A backward may come later, on any thread.
+
+    `tracer` stands in for `trace`. The cache's hands the compilers a key instead of a graph, so they only pass it on.
+    """
     bare: list[Callable[..., Any]] = []
 
     def training(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -32,7 +39,7 @@ def compile_graphs(
             bare.append(executable.function())
         return _boxed(executable)
 
-    wrapped = trace(module, example_inputs, training, inference)
+    wrapped = (tracer or trace)(module, example_inputs, training, inference)
     return bare[0] if bare else wrapped
 
 
@@ -56,7 +63,7 @@ def trace(
             bw_compiler=training,
             inference_compiler=inference,
             partition_fn=partition,
-            decompositions=randomness.DECOMPOSITIONS,
+            decompositions=decompositions.WHILE_TRACING,
             keep_inference_input_mutations=True,
         )(module, example_inputs)
 
@@ -111,6 +118,11 @@ def take_name(name: str, backend: Callable[..., Any]) -> None:
     registry.list_backends()  # entry points are discovered first, or that would overwrite us later
     registry._COMPILER_FNS.pop(name, None)
     registry.register_backend(backend, name=name)
+
+
+def name_owner(name: str) -> str | None:
+    """The module of the backend that goes by this name."""
+    return registry.lookup_backend(name).__module__ if name in registry.list_backends(None) else None
 
 
 def unlimited_recompiles() -> Any:

@@ -37,6 +37,7 @@ def lower(
             scope.bind(traced_size, size)
         return view
     if op is aten.as_strided.default:
+        b.reads_storage |= base.buffer in b.inputs
         return _as_strided(b, scope, base, traced_base, *args[1:], **kwargs)
 
     def place(part: torch.Tensor) -> View:

@@ -35,7 +35,7 @@ def interpret(program: nodes.Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
 
 class Machine:
     def __init__(self, state: dict[Any, Any]) -> None:
-        self.state = state
+        self.state, self.given = state, frozenset(state)
 
     def scalar(self, value: sizes.Scalar) -> Any:
         if sizes.is_static(value):
@@ -49,7 +49,8 @@ class Machine:
     def tensor(self, buffer: Buffer) -> torch.Tensor:
         """It comes into being on first use, and anew when its size has changed."""
         shape, strides = self.layout(buffer)
-        if buffer not in self.state or (self.state[buffer] is not None and self.state[buffer].shape != shape):
+        held = self.state.get(buffer)
+        if buffer not in self.state or (held is not None and held.shape != shape and buffer not in self.given):
             self.state[buffer] = torch.empty_strided(shape, strides, dtype=buffer.dtype)
         return self.state[buffer]
 

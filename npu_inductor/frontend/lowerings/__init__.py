@@ -4,14 +4,21 @@ from npu_inductor.frontend.lowerings import (  # noqa: F401
     activations,
     creation,
     dense,
+    distances,
+    foreach,
     indexing,
+    losses,
     movement,
     norms,
+    ordering,
+    padding,
     pointwise,
     pooling,
     random,
     reductions,
+    scans,
     scatter,
+    special,
 )
 from npu_inductor.frontend.lowerings.registry import LIBRARY, find_lowering
 

@@ -22,6 +22,7 @@ def _filled(b: Builder, value: View | Scalar, options: dict[str, Any]) -> View:
 
 
 @lowering("zeros", "zeros_like", "new_zeros", "zero", "prims.empty_strided", "prims.empty_permuted")
+@lowering("_efficientzerotensor")
 @lowering("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
 def zeros(b: Builder, *args: Any, **options: Any) -> View:
     return _filled(b, 0, options)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from npu_inductor.frontend.builder import Builder, Loop
-from npu_inductor.frontend.lowerings.movement import all_of
+from npu_inductor.frontend.lowerings.movement import all_of, flattened
 from npu_inductor.frontend.lowerings.pointwise import each
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir import sizes
@@ -108,3 +108,9 @@ def index_select(b: Builder, x: View, dim: int, index: View) -> View:
 @lowering("embedding")
 def embedding(b: Builder, table: View, rows: View, *training_options: Any) -> View:
     return each(b, lambda at: Indexed.advanced(table, [rows], wrap=False).load(at, table))
+
+
+@lowering("take")
+def take(b: Builder, x: View, index: View) -> View:
+    flat = flattened(b, x)
+    return _pick(b, flat, Indexed.advanced(flat, [index]))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from npu_inductor.frontend import views
-from npu_inductor.frontend.builder import Builder, Loop
+from npu_inductor.frontend.builder import Builder, Layout, Loop
 from npu_inductor.frontend.lowerings.pointwise import each
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir import sizes
@@ -97,3 +97,10 @@ def slice_backward(b: Builder, grad: View, shape: Sequence[Size], dim: int, star
 @lowering("select_backward")
 def select_backward(b: Builder, grad: View, shape: Sequence[Size], dim: int, index: Size) -> View:
     return select_scatter(b, 0, grad, dim, index)
+
+
+def flattened(b: Builder, x: View) -> View:
+    """The elements in row-major order, copied only if they do not lie so."""
+    if not Layout(x.dtype, x.shape, sizes.contiguous_strides(x.shape), x.buffer.device).describes(x):
+        x = b.copy(b.new(x.dtype, x.shape), x)
+    return View(x.buffer, x.dtype, (x.numel,), (1,), x.offset)

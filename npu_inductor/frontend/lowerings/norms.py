@@ -12,8 +12,10 @@ from npu_inductor.frontend.lowerings.reductions import reduced_dims
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import View
+from npu_inductor.ir.scalar_ops import STORAGE
 from npu_inductor.ir.sizes import Scalar, Size
-from npu_inductor.ir.values import Reduce, Value, op, where
+from npu_inductor.ir.values import Const, Reduce, Value, op, where
+from npu_inductor.runtime.reasons import Reason, Unsupported
 
 
 def _along(b: Builder, dim: int, compute: Callable[[Loop], Value]) -> View:
@@ -67,20 +69,185 @@ def _affine(at: Loop, value: Value, weight: View | None, bias: View | None) -> V
     return value if bias is None else value + at.read(bias, value.dtype)
 
 
+def _moments(x: Value, count: Size) -> tuple[Value, Value]:
+    """The mean, and the sum of squared distances from it."""
+    mean = Reduce("add", x) / count
+    return mean, Reduce("add", (x - mean) * (x - mean))
+
+
+def _standardise(
+    b: Builder, views: Sequence[View], x: View, dims: Sequence[int], weight: View | None, bias: View | None, eps: Scalar
+) -> None:
+    """Fill the result, the means and the scales."""
+    count = sizes.product(x.shape[dim] for dim in dims)
+    with b.loop(x.shape, dims) as at:
+        mean, squares = _moments(at.load(x), count)
+        scale = 1 / op("sqrt", squares / count + eps)
+        at.store(views[0], _affine(at, (at.load(x) - mean) * scale, weight, bias))
+        at.store(views[1], mean if count != 0 else Const(0, mean.dtype))
+        at.store(views[2], scale)
+
+
+def _standardise_backward(
+    b: Builder,
+    outs: Sequence[View | None],
+    grad: View,
+    x: View,
+    stats: Sequence[View],
+    weight: View | None,
+    dims: Sequence[int],
+    shared: Sequence[int],
+) -> None:
+    """Fill the gradients of input, weight and bias. Statistics run over `dims`, and a parameter serves all `shared`."""
+
+    def terms(at: Loop) -> tuple[Value, Value, Value]:
+        value = at.load(x)
+        mean, scale = (at.read(view, value.dtype) for view in stats)
+        return at.read(grad, value.dtype), (value - mean) * scale, scale
+
+    count = sizes.product(x.shape[dim] for dim in dims)
+    if outs[0] is not None:
+        with b.loop(x.shape, dims) as at:
+            slope, standard, scale = terms(at)
+            if dims and dims == shared:  # the weight comes out of the sums, which then are the parameters' gradients
+                scale = _affine(at, scale, weight, None)
+            else:
+                slope = _affine(at, slope, weight, None)
+            if dims:
+                slope = slope - Reduce("add", slope) / count - standard * (Reduce("add", slope * standard) / count)
+            at.store(outs[0], slope * scale)
+    with b.loop(x.shape, shared) as at:
+        slope, standard, _ = terms(at)
+        for out, term in zip(outs[1:], (slope * standard, slope)):
+            if out is not None:
+                at.store(out, Reduce("add", term))
+
+
+def _wanted(b: Builder, mask: Sequence[bool]) -> list[View | None]:
+    """A tensor for each gradient that tracing predicts, which may be more than the mask asks for."""
+    return [None if b.out[k] is None else b.result(k) for k in range(len(mask))]
+
+
+def _channels(view: Any, rank: int) -> Any:
+    """A vector, or None, as it broadcasts along dim 1."""
+    for _ in range(rank - 2 if view is not None else 0):
+        view = view.unsqueeze(view.rank)
+    return view
+
+
 @lowering("native_layer_norm")
 def layer_norm(
     b: Builder, x: View, row: Sequence[Size], weight: View | None, bias: View | None, eps: Scalar
 ) -> tuple[View, ...]:
+    results = tuple(b.result(k) for k in range(3))
+    _standardise(b, results, x, range(x.rank - len(row), x.rank), weight, bias, eps)
+    return results
+
+
+@lowering("native_layer_norm_backward")
+def layer_norm_backward(
+    b: Builder, grad: View, x: View, row: Sequence[Size], mean: View, scale: View, weight: Any, bias: Any, mask: Any
+) -> tuple[View | None, ...]:
+    outs, x = _wanted(b, mask), x.unsqueeze(0)  # so that there is a dim to sum the parameters' gradients over
+    lead = x.rank - len(row)
+    _standardise_backward(b, outs, grad, x, (mean, scale), weight, range(lead, x.rank), range(lead))
+    return tuple(outs)
+
+
+def _grouping(x: View, groups: int) -> tuple[Callable[[Any], Any], Callable[[Any], Any], Callable[[Any], Any]]:
+    """How images, parameters and statistics broadcast against `[batch, group, channel of the group, ...]`."""
+    each_group = sizes.apply("floordiv", x.shape[1], groups)
+    if 0 in x.shape:
+        raise Unsupported(Reason.ARGUMENTS, "an empty input")
+    return (
+        lambda image: image and image.unflatten(1, groups, each_group),
+        lambda parameter: parameter and _channels(parameter.unflatten(0, groups, each_group), x.rank),
+        lambda statistic: _channels(statistic, x.rank + 1),
+    )
+
+
+@lowering("native_group_norm")
+def group_norm(b: Builder, x: View, weight: View | None, bias: View | None, *rest: Any) -> tuple[View, ...]:
+    *_, groups, eps = rest
+    image, parameter, statistic = _grouping(x, groups)
     out, means, scales = (b.result(k) for k in range(3))
-    count = sizes.product(row)
-    with b.loop(x.shape, range(x.rank - len(row), x.rank)) as at:
-        mean = Reduce("add", at.load(x)) / count
-        centred = at.load(x) - mean
-        scale = 1 / op("sqrt", Reduce("add", centred * centred) / count + eps)
-        at.store(out, _affine(at, centred * scale, weight, bias))
-        at.store(means, mean)
-        at.store(scales, scale)
+    views = image(out), statistic(means), statistic(scales)
+    _standardise(b, views, image(x), range(2, x.rank + 1), parameter(weight), parameter(bias), eps)
     return out, means, scales
+
+
+@lowering("native_group_norm_backward")
+def group_norm_backward(
+    b: Builder, grad: View, x: View, mean: View, scale: View, weight: View | None, *rest: Any
+) -> tuple[View | None, ...]:
+    *_, groups, mask = rest
+    image, parameter, statistic = _grouping(x, groups)
+    outs = _wanted(b, mask)
+    views, stats = (image(outs[0]), *map(parameter, outs[1:])), (statistic(mean), statistic(scale))
+    dims, shared = range(2, x.rank + 1), [0, *range(3, x.rank + 1)]
+    _standardise_backward(b, views, image(grad), image(x), stats, parameter(weight), dims, shared)
+    return tuple(outs)
+
+
+def _batch_statistics(b: Builder, x: View, eps: Scalar) -> tuple[View, View, View]:
+    """For each channel, at full precision: the mean, the scale and the unbiased variance."""
+    dims = [0, *range(2, x.rank)]
+    count = sizes.product(x.shape[dim] for dim in dims)
+    means, scales, variances = (b.new(STORAGE[x.dtype][0], x.shape[1:2]) for _ in range(3))
+    with b.loop(x.shape, dims) as at:
+        mean, squares = _moments(at.load(x), count)
+        at.store(_channels(means, x.rank), mean)
+        at.store(_channels(scales, x.rank), 1 / op("sqrt", squares / count + eps))
+        at.store(_channels(variances, x.rank), squares / (count - 1))
+    return means, scales, variances
+
+
+@lowering("_native_batch_norm_legit_functional")
+def batch_norm(
+    b: Builder, x: View, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: Scalar, eps: Scalar
+) -> tuple[View, ...]:
+    layouts, running = b.out, [view for view in (mean, variance) if view is not None]
+    if not training:
+        updated = [b.copy(b.result(k), view) for k, view in enumerate(running, 3)]
+        return *batch_norm_inference(b, x, weight, bias, mean, variance, momentum, eps), *updated
+    if 0 in x.shape:
+        raise Unsupported(Reason.ARGUMENTS, "an empty input")
+    means, scales, variances = _batch_statistics(b, x, eps)
+    out = b.result(0)
+    with b.loop(x.shape) as at:
+        scale = _affine(at, at.load(_channels(scales, x.rank)), _channels(weight, x.rank), None)
+        centred = at.load(x) - at.load(_channels(means, x.rank))
+        at.store(out, _affine(at, centred * scale, None, _channels(bias, x.rank)))
+    updated = [b.result(k) for k in range(3, len(layouts))]
+    for result, old, new in zip(updated, running, (means, variances)):
+        with b.loop(result.shape) as at:
+            at.store(result, at.load(new) * momentum + at.read(old, new.dtype) * (1 - momentum))
+    return out, b.copy(b.result(1), means), b.copy(b.result(2), scales), *updated
+
+
+@lowering("_native_batch_norm_legit.no_stats")
+def batch_norm_alone(b: Builder, x: View, weight: Any, bias: Any, training: bool, *rest: Any) -> tuple[View, ...]:
+    if not training:
+        raise Unsupported(Reason.ARGUMENTS, "no statistics to use")
+    return batch_norm(b, x, weight, bias, None, None, training, *rest)
+
+
+@lowering("native_batch_norm_backward")
+def batch_norm_backward(
+    b: Builder, grad: View, x: View, weight: View | None, mean: View, variance: View, *rest: Any
+) -> tuple[View | None, ...]:
+    *stats, training, eps, mask = rest
+    if not training:
+        stats = [mean, b.new(STORAGE[x.dtype][0], variance.shape)]
+        with b.loop(variance.shape) as at:
+            at.store(stats[1], 1 / op("sqrt", at.read(variance, stats[1].dtype) + eps))
+    elif weight is not None and stats[0].dtype != weight.dtype:
+        # Beside fp32 parameters eager saves fp32 statistics, but tracing has rounded them to the input's type.
+        stats = list(_batch_statistics(b, x, eps)[:2])
+    outs, shared = _wanted(b, mask), [0, *range(2, x.rank)]
+    views, stats = (outs[0], *(_channels(out, x.rank) for out in outs[1:])), [_channels(s, x.rank) for s in stats]
+    _standardise_backward(b, views, grad, x, stats, _channels(weight, x.rank), shared if training else [], shared)
+    return tuple(outs)
 
 
 @lowering("_native_batch_norm_legit_no_training")

@@ -89,7 +89,7 @@ def _sign(x: Value) -> Value:
 
 
 def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
-    return lambda a, b: where(is_nan(a), b, where(is_nan(b), a, combine(name, a, b)))
+    return lambda a, b: where(is_nan(a), b, where(is_nan(b) | a.eq(b), a, combine(name, a, b)))
 
 
 for _name in (
@@ -114,6 +114,7 @@ _simple(_sign, "sign", "sgn", "prims.sign")
 _simple(lambda x: 1 / x, "reciprocal", "prims.reciprocal")
 _simple(lambda x: 1 / op("sqrt", x), "rsqrt", "prims.rsqrt")
 _simple(lambda x: x - op("trunc", x), "frac")
+_simple(lambda x: where(is_nan(x), x, cast(x < 0, x.dtype) * math.pi), "angle")
 
 
 def _predicate(function: Callable[..., Value], *names: str) -> None:
@@ -190,7 +191,8 @@ def _floor_quotient(x: Value, y: Value) -> Value:
     quotient = where(_signs_differ(remainder, y), quotient - 1, quotient)
     floored = op("floor", quotient)
     floored = where(quotient - floored > 0.5, floored + 1, floored)
-    return where(y.eq(0), x / y, where(quotient.eq(0), op("copysign", 0.0, x / y), floored))
+    unbounded = y.eq(0) | (abs(x / y).eq(math.inf) & abs(x).ne(math.inf))
+    return where(unbounded, x / y, where(quotient.eq(0), op("copysign", 0.0, x / y), floored))
 
 
 @lowering("div", "true_divide")

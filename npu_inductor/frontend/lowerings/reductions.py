@@ -1,4 +1,4 @@
-"""Reductions and scans. An arg-reduction is two plain ones: the extreme, and then the first place that holds it."""
+"""Reductions. An arg-reduction is two plain ones: the extreme, and then the first place that holds it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import View
 from npu_inductor.ir.scalar_ops import BOOL, F32, F64, I32, I64, identity
 from npu_inductor.ir.sizes import Scalar, Size
-from npu_inductor.ir.values import Const, Op, Reduce, Scan, Value, cast, op, where
+from npu_inductor.ir.values import Const, Op, Reduce, Value, cast, op, where
 
 Dims = int | Sequence[int] | None
 
@@ -133,18 +133,3 @@ def _variance(
 
 lowering("var.correction", "var_mean.correction")(functools.partial(_variance, False))
 lowering("std.correction", "std_mean.correction")(functools.partial(_variance, True))
-
-
-def _scan(name: str, b: Builder, x: View, dim: int, *, dtype: torch.dtype | None = None) -> View:
-    out = b.result()
-    with b.loop(x.shape or (1,), reduced_dims(x, dim) or [0]) as at:
-        value = at.read(x, out.dtype)
-        if out.dtype == F32 and b.target.name == "host":  # as eager does
-            value = cast(value, F64)
-        # A single element is its own scan.
-        at.store(out, Scan(combiner_for(name, value.dtype), value) if x.rank and x.shape[dim] != 1 else value)
-    return out
-
-
-lowering("cumsum")(functools.partial(_scan, "add"))
-lowering("cumprod")(functools.partial(_scan, "mul"))

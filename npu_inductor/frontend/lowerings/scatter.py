@@ -8,12 +8,14 @@ import torch
 
 from npu_inductor.frontend.builder import Builder
 from npu_inductor.frontend.lowerings.indexing import Indexed
+from npu_inductor.frontend.lowerings.movement import flattened
 from npu_inductor.frontend.lowerings.pointwise import combine, combiner_for, each
 from npu_inductor.frontend.lowerings.registry import lowering
+from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.scalar_ops import BOOL, I32, STORAGE, identity
+from npu_inductor.ir.scalar_ops import BOOL, I32, I64, STORAGE, identity
 from npu_inductor.ir.sizes import Scalar
-from npu_inductor.ir.values import Const, cast, op, where
+from npu_inductor.ir.values import Const, Scan, cast, op, where
 from npu_inductor.runtime.reasons import Reason, Unsupported
 
 _COMBINERS = {
@@ -107,21 +109,34 @@ def scatter_reduce(
     return _reduce_into(b, x, Indexed.along(x, dim, index), _corner(source, index), reduce, include_self)
 
 
+def _rows(b: Builder, x: View, dim: int, index: View, source: View) -> Indexed:
+    """Tracing does not check that the source has a row for each index."""
+    indexed = Indexed.rows(x, dim, index)
+    if index.rank > 1 or len(indexed.shape) != max(source.rank, 1):
+        raise Unsupported(Reason.ARGUMENTS, "shapes that eager refuses")
+    for wanted, given in zip(indexed.shape, source.shape or (1,)):
+        if wanted != given:
+            if sizes.is_static(wanted) and sizes.is_static(given):
+                raise Unsupported(Reason.ARGUMENTS, "shapes that eager refuses")
+            b.steps.append(nodes.Assert(sizes.apply("eq", wanted, given), "the source has another shape", b.origin))
+    return indexed
+
+
 @lowering("index_add")
 def index_add(b: Builder, x: View, dim: int, index: View, source: View, *, alpha: Scalar = 1) -> View:
-    return _write(b, b.copy(b.result(), x), Indexed.rows(x, dim, index), source, "add", alpha)
+    return _write(b, b.copy(b.result(), x), _rows(b, x, dim, index, source), source, "add", alpha)
 
 
 @lowering("index_reduce")
 def index_reduce(
     b: Builder, x: View, dim: int, index: View, source: View, reduce: str, *, include_self: bool = True
 ) -> View:
-    return _reduce_into(b, x, Indexed.rows(x, dim, index), source, reduce, include_self)
+    return _reduce_into(b, x, _rows(b, x, dim, index, source), source, reduce, include_self)
 
 
 @lowering("index_copy")
 def index_copy(b: Builder, x: View, dim: int, index: View, source: View) -> View:
-    return _write(b, b.copy(b.result(), x), Indexed.rows(x, dim, index), source, None)
+    return _write(b, b.copy(b.result(), x), _rows(b, x, dim, index, source), source, None)
 
 
 @lowering("index_put", "_unsafe_index_put", "_index_put_impl")
@@ -142,4 +157,48 @@ def _put_where(b: Builder, x: View, dim: int, mask: View, value: View, accumulat
     with b.loop(x.shape) as at:
         new = at.read(value, x.dtype)
         at.store(out, where(at.load(mask), combine("add", at.load(x), new) if accumulate else new, at.load(x)))
+    return out
+
+
+@lowering("put")
+def put(b: Builder, x: View, index: View, source: View, accumulate: bool = False) -> View:
+    if index.numel != source.numel or index.dtype != I64 or source.dtype != x.dtype:
+        raise Unsupported(Reason.ARGUMENTS, "operands that may not match")
+    out = b.copy(b.new(x.dtype, x.shape), x)
+    flat = flattened(b, out)
+    _write(b, flat, Indexed.advanced(flat, [flattened(b, index)]), flattened(b, source), "add" if accumulate else None)
+    return out
+
+
+def _turns(b: Builder, mask: View) -> View:
+    """For each true element of a mask, how many come before it in row-major order."""
+    turns = b.new(I64, mask.shape)
+    flat = flattened(b, mask)
+    with b.loop(flat.shape, [0]) as at:
+        count = at.read(flat, I64)
+        at.store(flattened(b, turns), (count if flat.shape == (1,) else Scan("add", count)) - 1)
+    return turns
+
+
+@lowering("masked_scatter")
+def masked_scatter(b: Builder, x: View, mask: View, source: View) -> View:
+    if not sizes.known_le(1, source.numel) or mask.dtype != BOOL:
+        raise Unsupported(Reason.ARGUMENTS, "a source that may be empty, or a mask of numbers")
+    out, flat = b.result(), flattened(b, source)
+    turns = _turns(b, mask.expand(out.shape))
+    with b.loop(out.shape) as at:
+        turn = where(at.load(mask), at.load(turns), 0)
+        turn = at.check(turn, turn < flat.shape[0], 0, "the source has fewer elements than the mask has ones")
+        at.store(out, where(at.load(mask), at.load(flat.select(0, 0), [(turn, 1)]), at.load(x)))
+    return out
+
+
+@lowering("masked_scatter_backward")
+def masked_scatter_backward(b: Builder, grad: View, mask: View, shape: Sequence[Scalar]) -> View:
+    if mask.rank > grad.rank or any(a not in (1, c) for a, c in zip(mask.shape[::-1], grad.shape[::-1])):
+        raise Unsupported(Reason.ARGUMENTS, "a gradient that is broadcast")
+    out, turns = b.copy(b.new(grad.dtype, shape), 0), _turns(b, mask.expand(grad.shape))
+    with b.loop(grad.shape, range(grad.rank)) as at:
+        chosen = at.load(mask) & (at.load(turns) < out.numel)
+        at.store(out.permute([]), at.load(grad), [(at.load(turns), 1)], chosen)
     return out

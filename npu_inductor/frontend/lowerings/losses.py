@@ -1,0 +1,120 @@
+"""Losses that check their operands, or that would otherwise gather and scatter."""
+
+import functools
+
+from npu_inductor.frontend.builder import Builder, Loop
+from npu_inductor.frontend.lowerings.movement import coordinate
+from npu_inductor.frontend.lowerings.pointwise import each
+from npu_inductor.frontend.lowerings.registry import lowering
+from npu_inductor.ir import sizes
+from npu_inductor.ir.buffers import View
+from npu_inductor.ir.kernel import Kernel
+from npu_inductor.ir.scalar_ops import I64, STORAGE
+from npu_inductor.ir.sizes import Size
+from npu_inductor.ir.values import Const, Reduce, Value, cast, op, where
+from npu_inductor.runtime.reasons import Reason, Unsupported
+
+_NONE, _MEAN = 0, 1  # torch's codes for a reduction
+_LOOK_BACK = 4
+
+
+def _class_dim(x: View) -> int:
+    return min(x.rank - 1, 1)
+
+
+def _per_row(x: View, view: View) -> View:
+    """A tensor with an element for each target, as it broadcasts against the scores."""
+    return view.unsqueeze(_class_dim(x)) if view.rank and x.rank > 1 else view
+
+
+def _label(at: Loop, x: View, target: View, weight: View | None, ignored: Size) -> tuple[Value, Value, Value]:
+    """A row's class, whether the row counts, and its weight."""
+    label = at.read(_per_row(x, target), I64)
+    counts = label.ne(ignored)
+    label, _ = at.index(where(counts, label, 0), x.shape[_class_dim(x)])
+    if weight is None:
+        return label, counts, Const(1, STORAGE[x.dtype][0])
+    return label, counts, at.load(weight.select(0, 0), [(label, weight.strides[0])])
+
+
+def _is_class(at: Loop, x: View, label: Value) -> Value:
+    place = coordinate(at, (_class_dim(x), 1))
+    return place.eq(cast(label, place.dtype))
+
+
+def _comes_from_log_softmax(b: Builder, x: View) -> bool:
+    return any(
+        isinstance(step, Kernel) and x.buffer in step.writes and "log_softmax" in step.origins[0].op
+        for step in b.steps[-_LOOK_BACK:]
+    )
+
+
+def _total(b: Builder, out: View, terms: View, divisor: View | Size | None = None) -> View:
+    with b.loop(terms.shape or (1,), range(terms.rank or 1)) as at:
+        total = Reduce("add", at.load(terms))
+        at.store(out, total if divisor is None else total / at.read(divisor, total.dtype))
+    return out
+
+
+@lowering("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(
+    b: Builder, x: View, target: View, weight: View | None, reduction: int, ignored: Size
+) -> tuple[View, View]:
+    dim = _class_dim(x)
+    if x.shape[dim] == 0 or (weight is not None and weight.rank != 1):
+        raise Unsupported(Reason.ARGUMENTS, "no classes, or a weight with several dims")
+    one_each = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    losses, weights = (b.new(STORAGE[x.dtype][0], one_each) for _ in range(2))
+    # Picking by comparison joins the sweeps of a log-softmax, which then need not be stored.
+    by_comparison = _comes_from_log_softmax(b, x)
+    with b.loop(x.shape if by_comparison else one_each, [dim] if by_comparison else []) as at:
+        label, counts, factor = _label(at, x, target, weight, ignored)
+        if by_comparison:
+            score = Reduce("add", where(_is_class(at, x, label), at.load(x), 0))
+        else:
+            score = at.load(x.narrow(dim, 0, 1), [(label, x.strides[dim])])
+        at.store(losses, where(counts, cast(-score * factor, x.dtype), 0))
+        at.store(weights, where(counts, factor, 0))
+    out, total_weight = b.result(0), b.result(1)
+    if reduction == _NONE and x.rank > 1:
+        return b.copy(out, losses.select(dim, 0)), b.copy(total_weight, 0)
+    with b.loop(one_each, range(x.rank)) as at:
+        loss, mass = Reduce("add", at.load(losses)), Reduce("add", at.load(weights))
+        at.store(out, loss / mass if reduction == _MEAN else loss)
+        at.store(total_weight, mass)
+    return out, total_weight
+
+
+@lowering("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(
+    b: Builder, grad: View, x: View, target: View, weight: View | None, reduction: int, ignored: Size, total: View
+) -> View:
+    if x.shape[_class_dim(x)] == 0 or (weight is not None and weight.rank != 1):
+        raise Unsupported(Reason.ARGUMENTS, "no classes, or a weight with several dims")
+
+    def compute(at: Loop) -> Value:
+        label, counts, factor = _label(at, x, target, weight, ignored)
+        slope = at.load(_per_row(x, grad) if reduction == _NONE else grad)
+        if reduction == _MEAN:
+            slope = cast(slope / at.load(total), x.dtype)
+        return where(_is_class(at, x, label), where(counts, -slope * factor, 0), 0)
+
+    return each(b, compute)
+
+
+@lowering("binary_cross_entropy")
+def binary_cross_entropy(b: Builder, x: View, target: View, weight: View | None = None, reduction: int = _MEAN) -> View:
+    if target.shape != x.shape:
+        raise Unsupported(Reason.ARGUMENTS, "a target of another shape")
+    terms = b.result() if reduction == _NONE else b.like(x)
+    with b.loop(x.shape) as at:
+        probability, label = (
+            at.check(value, (value >= 0) & (value <= 1), 0, f"all elements of {name} should be between 0 and 1")
+            for name, value in (("input", at.load(x)), ("target", at.load(target)))
+        )
+        floored = functools.partial(op, "maximum", -100.0)
+        loss = (label - 1) * floored(op("log1p", -probability)) - label * floored(op("log", probability))
+        at.store(terms, loss if weight is None else cast(loss, x.dtype) * at.read(weight, loss.dtype))
+    if reduction == _NONE:
+        return terms
+    return _total(b, b.result(), terms, sizes.product(x.shape) if reduction == _MEAN else None)

@@ -1,0 +1,93 @@
+"""Calls drawn from PyTorch's operator database, each as a function of a flat list of tensors."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
+from torch.utils import _pytree as pytree
+
+DTYPES = ("float32", "bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool")
+# Beside the dtypes: fp32 with symbolic sizes, and the calls that must raise.
+KINDS = (*DTYPES, "dynamic", "errors")
+OPS = {op.full_name: op for op in op_db}
+_MOST_CANDIDATES, _MOST_ELEMENTS = 400, 20_000
+_EDGES = (0.0, -0.0, 0.5, 1.0, -1.0, 2.5, -3.0, 7.0, 100.0, -100.0, 1e-30, 1e30, math.inf, -math.inf, math.nan)
+
+
+class Call(NamedTuple):
+    label: str
+    function: Callable
+    tensors: list
+    backward: bool
+    dynamic: bool = False
+
+
+def _call(op, sample, label, backward):
+    leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs), lambda x: type(x) is torch.Size)
+    places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors))
+        first, args, kwargs = pytree.tree_unflatten([given.get(k, leaf) for k, leaf in enumerate(leaves)], structure)
+        return op.op(first, *args, **kwargs)
+
+    tensors = [leaves[k] for k in places]
+    shown = (f"{x.dtype}{list(x.shape)}" if isinstance(x, torch.Tensor) else repr(x) for x in leaves)
+    label = f"{label} ({', '.join(shown).replace('torch.', '')}; {' '.join(sample.kwargs)})"
+    return Call(label, function, tensors, backward and any(t.requires_grad for t in tensors))
+
+
+def _edges(op, dtype):
+    """Zeros of both signs, infinities, NaN and the ends of the range; for a binary op, every pair of them."""
+    if dtype.is_floating_point or dtype == torch.bool:
+        values = torch.tensor(_EDGES).to(dtype)
+    else:
+        values = torch.tensor([0, 1, -1, 2, -3, 7, 100, torch.iinfo(dtype).max, torch.iinfo(dtype).min]).to(dtype)
+    if isinstance(op, UnaryUfuncInfo):
+        return SampleInput(values, kwargs=op.sample_kwargs("cpu", dtype, values)[0])
+    others = values[values != 0] if op.rhs_make_tensor_kwargs.get("exclude_zero") else values
+    left, right = (part.contiguous() for part in torch.meshgrid(values, others, indexing="ij"))
+    return SampleInput(left, args=(right,), kwargs=op.sample_kwargs("cpu", dtype, left)[0])
+
+
+def draw(name, dtype_name, count, seed):
+    """`count` of the op's samples, and its edge values if it is elementwise. Each dtype draws other samples."""
+    if dtype_name == "dynamic":
+        return [call._replace(dynamic=True) for call in draw(name, "float32", count, seed + 1)[:count]]
+    op, dtype = OPS[name], getattr(torch, dtype_name)
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
+    backward = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes("cpu")
+    torch.manual_seed(seed)
+    samples = list(
+        itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False), _MOST_CANDIDATES)
+    )
+    order = random.Random(f"{name} {dtype_name} {seed}").sample(range(len(samples)), len(samples))
+    calls = (_call(op, samples[k], f"sample {k}", backward) for k in order)
+    chosen = list(itertools.islice((c for c in calls if sum(t.numel() for t in c.tensors) <= _MOST_ELEMENTS), count))
+    if isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo):
+        chosen.append(_call(op, _edges(op, dtype), "edges", False))
+    return chosen
+
+
+def refused(name):
+    """The calls that the database expects to raise."""
+    op = OPS[name]
+    errors = op.error_inputs("cpu") if op.error_inputs_func else ()
+    return [_call(op, error.sample_input, f"error {k}", False) for k, error in enumerate(errors)]
+
+
+def together(calls):
+    """Several calls as one, so that they share a trace and a build."""
+    ends = list(itertools.accumulate(len(call.tensors) for call in calls))
+
+    def function(*tensors):
+        return [call.function(*tensors[end - len(call.tensors) : end]) for call, end in zip(calls, ends)]
+
+    tensors = [tensor for call in calls for tensor in call.tensors]
+    return Call("all", function, tensors, any(call.backward for call in calls), calls[0].dynamic)
