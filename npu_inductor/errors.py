@@ -66,6 +66,12 @@ class DeviceError(Error, RuntimeError):
     """The device, or its emulator, cannot do what was asked."""
 
 
+class CaptureError(DeviceError):
+    """A compiled function was called inside a capture, and holds something that a device graph cannot."""
+
+    step: object = None  # of the plan
+
+
 class KernelError(Error, RuntimeError):
     """A kernel met data that eager refuses too, such as a zero integer divisor."""
 

@@ -17,10 +17,12 @@ from npu_inductor.debug.stages import stage as _stage
 from npu_inductor.frontend import calls, graph
 from npu_inductor.ir.nodes import Program
 from npu_inductor.options import Options
+from npu_inductor.passes.branches import list_branches, settle_branches, simplify_branches
 from npu_inductor.passes.constants import fold_constants, pack_weights
 from npu_inductor.passes.dead_code import remove_dead_code
 from npu_inductor.passes.epilogues import splice_epilogues
 from npu_inductor.passes.fusion import fuse
+from npu_inductor.passes.strategies import Strategies
 from npu_inductor.passes.updates import gather_updates, share_updates
 from npu_inductor.runtime.executor import Executable
 from npu_inductor.runtime.plan import Plan
@@ -57,11 +59,16 @@ def _compile(
     return target, program, _stage("emission", lambda: _plan(program, target))
 
 
-def optimise(module: fx.GraphModule, target: Target, options: Options, frozen: Mapping[int, torch.Tensor] | None = None) -> Program:
+def optimise(
+    module: fx.GraphModule, target: Target, options: Options, frozen: Mapping[int, torch.Tensor] | None = None
+) -> Program:
     program = _stage("lowering", lambda: graph.lower(module, target, options, frozen or {}))
-    program = _stage("dead code", lambda: remove_dead_code(program))
+    strategies = Strategies(target, options)
+    program = _stage("dead code", lambda: remove_dead_code(strategies.want_graphs(list_branches(program))))
+    program = _stage("branches", lambda: simplify_branches(program, strategies))
     program = _stage("constants", lambda: pack_weights(fold_constants(program)))
     program = _stage("fusion", lambda: share_updates(fuse(gather_updates(program), target)))
+    program = _stage("strategies", lambda: settle_branches(program, strategies))
     program = _stage("epilogues", lambda: splice_epilogues(program))
     return program
 

@@ -9,9 +9,10 @@ import torch
 
 from npu_inductor.codegen import outline
 from npu_inductor.codegen.emitter import Emitter
-from npu_inductor.ir import nodes, sizes
+from npu_inductor.ir import editing, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
 from npu_inductor.ir.printer import dtype_name
+from npu_inductor.passes.strategies import obstacle
 from npu_inductor.runtime import plan
 from npu_inductor.targets.base import Target
 
@@ -19,7 +20,8 @@ _LITERALS = {torch.dtype: "dtype", torch.device: "device", torch.layout: "layout
 
 
 def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.Plan:
-    steps = _Planner(program, emitter).region(program.steps, set(program.given), nodes.resources(program.outputs))
+    planner = _Planner(program, target, emitter)
+    steps = planner.region(program.steps, set(program.given), nodes.resources(program.outputs))
     every = list(nodes.all_steps(program.steps))
     calls = [step for step in every if isinstance(step, nodes.Call)]
     written = frozenset[nodes.Resource]().union(*(step.writes for step in program.steps))
@@ -40,11 +42,10 @@ def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.
             for call in calls
             if call.reason
         ),
-        branches=tuple(
-            plan.Branch(step.strategy, step.reason, step.origin.location)
-            for step in every
-            if isinstance(step, nodes.If)
-        ),
+        branches=program.branches,
+        graphs=program.graphs,
+        has_nodes=program.has_nodes,
+        reads_storage=program.reads_storage,
         **emitter.finish(),
         **outline.describe(program, emitter.names),
     )
@@ -96,20 +97,15 @@ def _scalar(value: Any) -> Any:
     return argument(value) if isinstance(value, View | Opaque) else plan.Computed(sizes.to_plain(value))
 
 
-def _uses(region: nodes.Region) -> Counter[nodes.Resource]:
-    """How many steps touch each resource."""
-    return Counter(used for step in nodes.all_steps(region) for used in nodes.own_reads(step) | nodes.own_writes(step))
-
-
 def _by_name(holders: Any) -> list[Any]:
     return sorted(holders, key=lambda holder: (len(holder.name), holder.name))
 
 
 class _Planner:
-    def __init__(self, program: nodes.Program, emitter: Emitter) -> None:
-        self.emitter = emitter
+    def __init__(self, program: nodes.Program, target: Target, emitter: Emitter) -> None:
+        self.target, self.emitter = target, emitter
         self.top = program.steps
-        self.uses = _uses(program.steps)
+        self.uses = editing.uses(program.steps)
         written = frozenset[nodes.Resource]().union(*(step.writes for step in program.steps))
         self.uses.update(nodes.resources((program.outputs, list(program.constants))) | (written & program.given))
         # These come into being by being assigned.
@@ -128,7 +124,7 @@ class _Planner:
         seen: Counter[nodes.Resource] = Counter()
         outside = frozenset(existing) if region is not self.top else frozenset()
         for group, emitted in self._groups(region):
-            uses = _uses(group)
+            uses = editing.uses(group)
             inside = {used for used, count in uses.items() if count == self.uses[used] and used not in existing}
             written = frozenset[nodes.Resource]().union(*(step.writes for step in group))
             fresh = [buffer for buffer in uses.keys() - existing - self.assigned if isinstance(buffer, Buffer)]
@@ -173,6 +169,7 @@ class _Planner:
                 step.by_cpu,
                 reason,
                 step.origin.location,
+                "" if self.target.name == "host" else obstacle(step, self.target),
             )
         if isinstance(step, nodes.Assign):
             return plan.Assign(step.symbol.name, _scalar(step.value), step.origin.location)
@@ -180,7 +177,15 @@ class _Planner:
             return plan.Assert(sizes.to_plain(step.condition), step.message)
         if isinstance(step, nodes.If):
             then, otherwise = (self.region(inner, set(existing), results) for inner in step.regions)
-            return plan.If(_scalar(step.predicate), then, otherwise, step.strategy, step.origin.location)
+            return plan.If(
+                _scalar(step.predicate),
+                then,
+                otherwise,
+                step.strategy,
+                step.origin.location,
+                step.reason,
+                step.in_capture,
+            )
         assert isinstance(step, nodes.While), step
         test, body = (self.region(inner, set(existing)) for inner in step.regions)
         history = tuple((argument(view), layout(buffer)) for view, buffer in step.history)

@@ -62,6 +62,7 @@ class Builder:
         self.channels_last: set[Buffer] = set()
         self._follows_convolution = False
         self.seeds = Seeds()
+        self.reads_storage = False
         self.out: Any = None
         self.origin = Origin("")
         self.path: list[torch.fx.Node] = []  # the node being lowered, after the control flow around it
@@ -131,7 +132,7 @@ class Builder:
             origin, made = Origin("aten.random_.default"), own.root.buffer
             self.steps[start:start] = [
                 nodes.Call("aten.empty.memory_format", ((),), {"dtype": I64, "device": made.device}, made, origin),
-                nodes.Call(origin.op, (own.root,), {}, None, origin, mutates=(made,)),
+                nodes.Call(origin.op, (own.root,), {}, None, origin, mutates=(made,), draws=True),
             ]
 
     def seed(self) -> View:

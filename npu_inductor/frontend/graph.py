@@ -52,7 +52,7 @@ def lower(module: fx.GraphModule, target: Target, options: Options, frozen: Mapp
     b.origin = Origin("output")
     returned = tensors.leaves(_traced(module.graph.output_node().args[0]))
     outputs = tuple(tensors.conform(b, scope, value, wanted) for value, wanted in zip(values, returned))
-    return nodes.Program(inputs, tuple(b.bindings), tuple(b.steps), outputs, b.constants, b.meanings, b.eager_launches)
+    return nodes.Program(inputs, tuple(b.bindings), tuple(b.steps), outputs, b.constants, b.meanings, b.eager_launches, reads_storage=b.reads_storage)
 
 
 class GraphLowering:

@@ -15,6 +15,7 @@ from npu_inductor.ir.buffers import Buffer, Opaque, View
 from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.kernel import Kernel, Origin
 from npu_inductor.ir.sizes import Scalar, Symbol
+from npu_inductor.runtime.plan import Branch
 from npu_inductor.runtime.reasons import Reason
 
 Resource = Buffer | Opaque | Symbol
@@ -62,11 +63,13 @@ class Call:
     aliases: bool = False  # a result may share memory with an argument
     by_cpu: bool = False  # arguments go to the CPU, and results come back
     is_library: bool = False
+    draws: bool = False  # from torch's generator
 
     @cached_property
     def reads(self) -> frozenset[Resource]:
         layouts = [made.whole for made in self.writes if isinstance(made, Buffer)]
-        return resources((self.args, self.kwargs)) | (resources(layouts) - self.writes)
+        read = {name: value for name, value in self.kwargs.items() if name != "out"}
+        return resources((self.args, read)) | (resources((layouts, self.kwargs)) - self.writes)
 
     @cached_property
     def writes(self) -> frozenset[Resource]:
@@ -117,6 +120,8 @@ class If:
     origin: Origin
     strategy: str = "host"
     reason: str = ""
+    in_capture: str = ""  # as in `plan.If`
+    conds: tuple[int, ...] = ()  # the entries of `Program.branches` that it stands for
 
     @property
     def regions(self) -> tuple["Region", "Region"]:
@@ -188,6 +193,10 @@ class Program:
     # Only under `check_numerics`. A pass that changes what a buffer holds must make a new buffer.
     meanings: Mapping[Buffer, Meaning] = field(default_factory=dict)
     eager_launches: int = 0
+    branches: tuple[Branch, ...] = ()  # one for each cond of the user's, whatever has become of it
+    has_nodes: bool | None = None  # whether the runtime has conditional nodes, if a choice depended on that
+    graphs: bool = False  # whether it is captured and replayed
+    reads_storage: bool = False  # whether it may reach parts of an input's storage that lie outside the input
 
     @cached_property
     def given(self) -> frozenset[Resource]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from npu_inductor.errors import KernelError
-from npu_inductor.runtime import native, profiling, toolchain, torch_calls
+from npu_inductor.runtime import native, profiling, toolchain, torch_calls, variables
 from npu_inductor.runtime import plan as plans
 from npu_inductor.runtime.expressions import Expr, identifier, to_python
 
@@ -31,16 +32,11 @@ class Executable:
 
     def function(self, boxed: bool = False) -> Callable[..., tuple[Any, ...]]:
         """The whole plan. A boxed function takes one list and empties it, so that inputs can be freed early."""
-        plan, writer = self.plan, Writer(self)
-        names = [identifier(given.name) if given else f"_{k}" for k, given in enumerate(plan.inputs)]
-        if boxed:
-            writer.line(f"[{', '.join(names)}] = args")
-            writer.line("args.clear()")
-        with writer.entered():
-            writer.steps(plan.steps)
-            writer.line(f"results = {writer.sequence(plan.outputs)}")
-        writer.line("return results")
-        return writer.finish(["args"] if boxed else names)
+        if self.launcher is None or self.plan.device == "cpu":
+            return Writer(self).program(boxed)
+        from npu_inductor.runtime.graphs import device_function  # it builds on this module
+
+        return device_function(self, boxed)
 
 
 class Writer:
@@ -53,6 +49,20 @@ class Writer:
         self.lines: list[str] = []
         self._names: dict[int, str] = {}
         self._depth = 1
+
+    def program(self, boxed: bool) -> Callable[..., tuple[Any, ...]]:
+        names = [identifier(given.name) if given else f"_{k}" for k, given in enumerate(self.plan.inputs)]
+        if boxed:
+            self.line(f"[{', '.join(names)}] = args")
+            self.line("args.clear()")
+        with self.entered():
+            self.body()
+            self.line(f"results = {self.sequence(self.plan.outputs)}")
+        self.line("return results")
+        return self.finish(["args"] if boxed else names)
+
+    def body(self) -> None:
+        self.steps(self.plan.steps)
 
     def finish(self, parameters: Sequence[str]) -> Callable[..., Any]:
         source = "\n".join([f"def run({', '.join(parameters)}):", *self.lines])
@@ -76,6 +86,13 @@ class Writer:
         return name
 
     @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        with self.block(
+            f"with {self.hold(torch_calls.below_autograd)}(), {self.hold(torch_calls.without_autocast)}():"
+        ):
+            yield
+
+    @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """What stands around a call: sizes are read, inputs made fit for kernels, and faults raised."""
         plan = self.plan
@@ -83,8 +100,7 @@ class Writer:
         prepared = [given.name for given in plan.inputs if isinstance(given, plans.Tensor) and given.device != "cpu"]
         with contextlib.ExitStack() as stack:
             if any(isinstance(step, plans.Call | plans.While) for step in plans.all_steps(plan.steps)) or self.launcher:
-                guards = f"{self.hold(torch_calls.below_autograd)}(), {self.hold(torch_calls.without_autocast)}()"
-                stack.enter_context(self.block(f"with {guards}:"))
+                stack.enter_context(self.guarded())
             if self.on_device:
                 self.check(wait=False)
                 for name in prepared:
@@ -139,13 +155,26 @@ class Writer:
         """Evaluate a host scalar, or wait for a tensor's one element."""
         if isinstance(value, plans.Computed):
             self.line(f"{into} = {self.argument(value)}")
+        elif self.launcher and self.plan.checks:
+            self.line(f"{into} = {self.hold(self.launcher)}.read({self.argument(value)})")
         else:
             self.line(f"{into} = {self.argument(value)}.item()")
-            self.check(wait=True)
+
+    def is_on_device(self, value: Any) -> bool:
+        return isinstance(value, plans.Variable | plans.Strided) and value.name not in self._on_cpu
+
+    @functools.cached_property
+    def _on_cpu(self) -> set[str]:
+        tensors = [*self.plan.inputs, *variables.layouts(self.plan.steps).values()]
+        names = {tensor.name for tensor in tensors if isinstance(tensor, plans.Tensor) and tensor.device == "cpu"}
+        return names | {name for name, value in self.executable.constants.items() if getattr(value, "is_cpu", False)}
 
     def steps(self, steps: Iterable[plans.Step]) -> None:
         for step in steps:
-            getattr(self, f"_{type(step).__name__.lower()}")(step)
+            self.step(step)
+
+    def step(self, step: plans.Step) -> None:
+        getattr(self, f"_{type(step).__name__.lower()}")(step)
 
     def _tensor(self, step: plans.Tensor) -> None:
         layout = f"{self.sizes(step.shape)}, {self.sizes(step.strides)}"
@@ -179,7 +208,8 @@ class Writer:
         self.line(f"{self.hold(self.launcher.bind(step))}({', '.join(map(self.argument, step.args))})")
 
     def _call(self, step: plans.Call) -> None:
-        op = self.hold(torch_calls.find_op(step.op))
+        uploads = self.on_device and step.op == "aten._to_copy.default" and not self.is_on_device(step.args[0])
+        op = self.hold(torch_calls.upload if uploads else torch_calls.find_op(step.op))
         args = [*map(self.argument, step.args)]
         if step.kwargs:
             args.append(f"**{{{', '.join(f'{key!r}: {self.argument(value)}' for key, value in step.kwargs.items())}}}")
@@ -226,11 +256,11 @@ class Writer:
         snapshot = f"[{', '.join(f'{self.argument(view)}.clone()' for view, _ in step.history)}]"
         if step.trips:
             self.line(f"{history} = []")
+        self.steps(step.test)
         with self.block("while True:"):
-            self.steps(step.test)
             self.scalar(step.predicate, "taken")
             self.line("if not taken: break")
-            self.steps(step.body)
+            self.steps(step.body + step.test)  # together, so that they can be one device graph
             if step.trips:
                 self.line(f"{history}.append({snapshot})")
         if step.trips:

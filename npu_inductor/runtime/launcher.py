@@ -48,6 +48,10 @@ def _is_the_kernels_fault(error: BaseException | None) -> bool:
     return issubclass(kind, InternalError | SyntaxError | NameError) or kind.__module__.startswith("triton.")
 
 
+def _without_repro(error: InternalError) -> None:
+    error.no_repro = "the plan came from an artifact or the cache. NPU_INDUCTOR_PLAN_CACHE=0 compiles it anew."
+
+
 class _Kernel:
     """One kernel, compiled at its first launch."""
 
@@ -60,7 +64,7 @@ class _Kernel:
         self.positions = {name: position for position, name in enumerate(spec.signature)}
         self.built: tuple[Runner, Mapping[str, int]] | None = None
         self.overflow: ascend.BufferOverflow | None = None
-        self.untuned = bool(spec.candidates) and launcher.on_hardware
+        self.untuned = bool(spec.candidates)
 
     def __call__(self, *given: Any) -> None:
         try:
@@ -89,7 +93,7 @@ class _Kernel:
             args.append(self.launcher.faults.word())
         if self.built is None:
             self.built = self._build()
-        if self.untuned and not self.launcher.is_capturing():
+        if self.untuned and self.launcher.on_hardware and not self.launcher.is_capturing():
             self.untuned, self.built = False, self._tune(self.built, args)
         run, constants = self.built
         run(self._programs(constants, args), args)
@@ -152,17 +156,23 @@ class _Faults:
         return self.on_device
 
     def check(self, wait: bool) -> None:
-        on_device, capturing = self.on_device is not self.on_host, self.launcher.is_capturing()
-        if on_device and (self.unread or self.captured or wait):
-            self.on_host.copy_(self.on_device, non_blocking=capturing or not wait)
+        self.fetch(wait)
+        self.report(wait)
+
+    def fetch(self, wait: bool) -> None:
+        if self.on_device is not self.on_host and (self.unread or self.captured or wait):
+            self.on_host.copy_(self.on_device, non_blocking=not wait or self.launcher.is_capturing())
         self.unread = False
-        if capturing or not (code := int(self.code[0])):
+
+    def report(self, waited: bool) -> None:
+        if not (code := int(self.code[0])) or self.launcher.is_capturing():
             return
         self.on_device.zero_()
         # A blocking copy, because copies that are still on their way would bring the code back.
         self.on_host.copy_(self.on_device)
         fault = self.checks[code - 1]
-        late = " (The device reports this late: it may come from an earlier call.)" if on_device and not wait else ""
+        prompt = waited or self.on_device is self.on_host
+        late = "" if prompt else " (The device reports this late: it may come from an earlier call.)"
         raise (KernelIndexError if fault.is_index else KernelError)(fault.message + late)
 
 
@@ -170,7 +180,7 @@ class Launcher:
     def __init__(self, plan: plans.Plan) -> None:
         self.plan, self.device = plan, torch.device(plan.device)
         self.on_hardware = self.device.type == "cuda" or (self.device.type == "npu" and not ascend.is_emulated())
-        self.on_failure: Callable[[InternalError], None] = lambda error: None  # may add a repro script to it
+        self.on_failure: Callable[[InternalError], None] = _without_repro
         self._kernels = {spec.name: _Kernel(spec, self) for spec in plan.kernels + plan.alternatives}
         self._faults = _Faults(plan.checks, self) if plan.checks else None
 
@@ -213,6 +223,13 @@ class Launcher:
         if self._faults is not None:
             self._faults.check(wait)
 
+    def read(self, tensor: torch.Tensor) -> Any:
+        """Its one element. The same wait brings what kernels have reported."""
+        self.faults.fetch(wait=False)
+        value = tensor.item()
+        self.faults.report(waited=tensor.device == self.device)
+        return value
+
     def build(self, spec: plans.Kernel, constants: Mapping[str, int]) -> Runner:
         kernel = (spec.source, spec.name, spec.signature, constants)
         if self.device.type == "cpu":
@@ -222,7 +239,11 @@ class Launcher:
     def is_capturing(self) -> bool:
         if self.device.type == "cpu":
             return False
-        return ascend.is_capturing() if self.device.type == "npu" else torch.cuda.is_current_stream_capturing()
+        module = torch.get_device_module(self.device)
+        if self.device.index in (None, module.current_device()):
+            return module.is_current_stream_capturing()
+        with module.device(self.device):
+            return module.is_current_stream_capturing()
 
     def device_name(self) -> str:
         return torch.get_device_module(self.device).get_device_name(self.device)

@@ -12,6 +12,7 @@ from npu_inductor.errors import ArtifactError, Error, ToolchainError
 from npu_inductor.runtime import arguments, artifact, native, records, toolchain, torch_calls, weights
 from npu_inductor.runtime import plan as plans
 from npu_inductor.runtime.executor import Executable
+from npu_inductor.runtime.segments import keep_in_place
 
 _DEVICE_TYPES = {"host": "cpu", "ascend": "npu", "cuda": "cuda"}
 
@@ -30,6 +31,9 @@ class Program:
             for name, weight in manifest.weights.items()
         }
         self.state = {given.weight: tensors[given.weight] for given in manifest.interface.inputs if given.weight}
+        for tensor in self.state.values():
+            if plan.graphs and tensor.layout == torch.strided:
+                keep_in_place(tensor)
         executable = Executable(plan, {name: tensors[name] for name in plan.constants}, _library(found))
         self._call = arguments.entry_point(manifest.interface, plan, executable.function(), self.state)
 

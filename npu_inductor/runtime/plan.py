@@ -109,6 +109,7 @@ class Call:
     by_cpu: bool = False
     reason: str | None = None  # the name of a `Reason`, for an eager op
     location: str = ""
+    obstacle: str = ""  # why a device graph cannot hold it, if it cannot
 
 
 @dataclass(frozen=True)
@@ -128,11 +129,17 @@ class Assert:
 
 @dataclass(frozen=True)
 class If:
+    """`in_capture` says what serves where the host cannot read a predicate on the device: "node" for conditional
+    nodes, "both" if the sides may both run because their kernels are predicated, or "" for nothing.
+    """
+
     predicate: Variable | Strided | Computed
     then: tuple["Step", ...]
     otherwise: tuple["Step", ...]
     strategy: str = "host"
     location: str = ""
+    reason: str = ""
+    in_capture: str = ""
 
 
 @dataclass(frozen=True)
@@ -213,6 +220,7 @@ class Entry:
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     regions: tuple[tuple["Entry", ...], ...] = ()
+    predicated: bool = False  # a kernel of a branch, which runs or skips its body
 
 
 @dataclass(frozen=True)
@@ -236,6 +244,9 @@ class Plan:
     alternatives: tuple[Kernel, ...] = ()  # Triton: the kernels that launches name as such
     soc: str | None = None
     cann: str | None = None
+    graphs: bool = False  # whether it is captured and replayed
+    has_nodes: bool | None = None  # whether it was made for conditional nodes, if that made a difference
+    reads_storage: bool = False  # it may reach parts of an input's storage that a copy of the input would lack
     outline: tuple[Entry, ...] = ()
     lines: dict[str, str] = field(default_factory=dict)  # the user's code at each location
     eager_launches: int = 0  # the traced ops that compute something

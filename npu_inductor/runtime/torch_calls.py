@@ -59,6 +59,14 @@ def settle(
     return settled
 
 
+def upload(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    """`_to_copy` from the CPU. One number goes as a kernel's argument, which neither blocks nor ends a capture."""
+    if tensor.dim() or options.get("device", tensor.device).type == "cpu":
+        return torch.ops.aten._to_copy.default(tensor, **options)
+    dtype = options.get("dtype") or tensor.dtype
+    return torch.full((), tensor.to(dtype).item(), dtype=dtype, device=options["device"])
+
+
 def by_cpu(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     device = next(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))

@@ -27,6 +27,7 @@ SOCS = {
 DEFAULT_SOC = "Ascend910B3"
 GRID_LIMIT = 65_535
 SCATTER_REDUCE_CANN = "9.2.0"
+NODES_CANN = "9.1.0"  # conditional nodes; this counts only where there is no device to probe
 
 _FAMILY_950 = re.compile(r"Ascend(950|910_95)\w*", re.IGNORECASE)
 _VERSION = re.compile(

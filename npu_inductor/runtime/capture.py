@@ -1,0 +1,97 @@
+"""Capturing device graphs and conditional nodes, by the calls that `torch.npu` and `torch.cuda` share."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+log = logging.getLogger("npu_inductor")
+
+_NODE_CALLS = ("get_currently_capturing_graph", "begin_capture_to_if_node", "end_capture_to_conditional_node")
+_LARGEST_STREAM_POOL = 256
+
+
+def _graph_type(module: Any) -> Any:
+    return getattr(module, "NPUGraph", None) or module.CUDAGraph
+
+
+@contextlib.contextmanager
+def capturing(device: torch.device, pool: Any = None) -> Iterator[Any]:
+    """Gives the graph that the block's work goes into. Unlike `torch.npu.graph`, it does not wait for the device."""
+    module = torch.get_device_module(device)
+    with module.device(device):
+        graph, outer, side = _graph_type(module)(), module.current_stream(), module.Stream()
+        side = module.Stream() if side == outer else side
+        side.wait_stream(outer)
+        with module.stream(side):
+            # Other threads go on with their work, and a library may set itself up for a side that has never run.
+            graph.capture_begin(pool=pool, capture_error_mode="relaxed")
+            try:
+                yield graph
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the capture is lost, but the stream must leave it
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        outer.wait_stream(side)
+
+
+@contextlib.contextmanager
+def node(predicate: torch.Tensor, busy: list[Any]) -> Iterator[None]:
+    """The block's work runs at replay only if the predicate holds. `busy` has the streams of the nodes around it."""
+    module = torch.get_device_module(predicate.device)
+    with module.device(predicate.device):
+        graph = _graph_type(module).get_currently_capturing_graph()
+        busy.append(module.current_stream())
+        _pass_over(module, busy)
+        graph.begin_capture_to_if_node(predicate)
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(RuntimeError):
+                graph.end_capture_to_conditional_node()
+            raise
+        graph.end_capture_to_conditional_node()
+        busy.pop()
+
+
+def _pass_over(module: Any, busy: Sequence[Any]) -> None:
+    """A node takes the next stream of a pool that hands them out in turn. See that this one is not capturing."""
+    turns = [module.Stream()]
+    while len(turns) < _LARGEST_STREAM_POOL and (stream := module.Stream()) != turns[0]:
+        turns.append(stream)
+    for upcoming in turns[1:]:
+        if upcoming not in busy:
+            return
+        module.Stream()
+
+
+def has_node_calls(device: torch.device) -> bool:
+    return all(hasattr(_graph_type(torch.get_device_module(device)), name) for name in _NODE_CALLS)
+
+
+def probe_nodes(device: torch.device) -> bool | None:
+    """Whether a conditional node can be captured here and then does as it should. None if that cannot be tried now."""
+    if device.type == "cpu":
+        return None
+    module = torch.get_device_module(device)
+    if not has_node_calls(device):
+        return False
+    with module.device(device):
+        if module.is_current_stream_capturing():
+            return None
+    yes, no = (torch.full((), value, device=device) for value in (True, False))
+    total = torch.zeros((), device=device)
+    try:
+        with capturing(device) as graph:
+            total.add_(1)
+            for predicate, amount in ((yes, 2), (no, 4)):
+                with node(predicate, []):
+                    total.add_(amount)
+        graph.replay()
+        return total.item() == 3
+    except RuntimeError as error:
+        log.info("conditional nodes do not work on %s: %s", device, error)
+        return False
