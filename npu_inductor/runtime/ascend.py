@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from npu_inductor.errors import DeviceError, ToolchainError
-from npu_inductor.runtime import triton_module
+from npu_inductor.runtime import packages, triton_module
 
 ND = 2
 PLAIN_FORMATS = frozenset([0, 1, ND, 30])
@@ -117,7 +117,7 @@ def build(
     if not {"ascend", "npu"} & set(triton_module.import_triton().backends.backends):
         raise ToolchainError(
             "The installed triton has no Ascend backend. triton and triton-ascend overwrite each other: "
-            "uninstall both, then install triton-ascend."
+            f"{packages.PIP} uninstall -y triton triton-ascend && {packages.TRITON_ASCEND}"
         )
     try:
         with npu.device(index):

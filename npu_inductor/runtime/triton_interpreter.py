@@ -142,6 +142,29 @@ def _mended_builder(upstream: Any, tl: Any, ascend: bool) -> Any:
     return builder
 
 
+def _remembering_shapes(tl: Any) -> list[tuple[Any, str, Any]]:
+    """Constructors that work out each shape once. Upstream's spend half of a launch wrapping the same few sizes."""
+    new_type, new_tensor = tl.block_type.__init__, tl.tensor.__init__
+    types_by_shape: dict[tuple[int, ...], dict[str, Any]] = {}
+    tensors_by_shape: dict[tuple[int, ...], dict[str, Any]] = {}
+
+    def block_type(self: Any, element_ty: Any, shape: Any) -> None:
+        key = tuple(map(int, shape))
+        if key not in types_by_shape:
+            new_type(self, element_ty, shape)
+            types_by_shape[key] = dict(vars(self))
+        vars(self).update(types_by_shape[key], element_ty=element_ty, name=f"<{key}, {element_ty}>", sizes=key)
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        key = type.sizes if type.is_block() else ()
+        if key not in tensors_by_shape:
+            new_tensor(self, None, type)
+            tensors_by_shape[key] = dict(vars(self))
+        vars(self).update(tensors_by_shape[key], handle=handle, type=type, dtype=type.scalar)
+
+    return [(tl.block_type, "__init__", block_type), (tl.tensor, "__init__", tensor)]
+
+
 class _Machine:
     """The interpreter's state. Only the holder of `triton_module.LOCK` may use it."""
 
@@ -172,6 +195,7 @@ class _Machine:
             (self.triton.JITFunction, "__call__", lambda jitted, *args, **named: jitted.fn(*args, **named)),
             *((owner, "reduce", self._reduce) for owner in (tl, tl.core)),
             *((owner, "associative_scan", self._scan) for owner in (tl, tl.core)),
+            *_remembering_shapes(tl),
         ]
         if self.ascend:
             patches += [(tl.core, "validate_block_shape", math.prod), (tl, "arange", self._arange)]
@@ -213,6 +237,8 @@ class _Machine:
         return self._tensor(np.arange(int(start), int(end), dtype=np.int32), self.tl.int32)
 
     def _combine(self, combiner: Any, left: np.ndarray, right: np.ndarray, dtype: Any) -> np.ndarray:
+        if combiner is self.tl.standard._sum_combine and dtype != self.tl.bfloat16:
+            return left + right
         return combiner.fn(self._tensor(left, dtype), self._tensor(right, dtype)).handle.data
 
     def _reduce(self, value: Any, axis: int, combiner: Any, keep_dims: bool = False) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from npu_inductor.errors import ToolchainError
+from npu_inductor.runtime import packages
 
 # Takes the number of programs, and the kernel's arguments without its constants.
 Runner = Callable[[int, Sequence[Any]], None]
@@ -23,8 +24,8 @@ def import_triton() -> Any:
         return importlib.import_module("triton")
     except ImportError as error:
         raise ToolchainError(
-            "This target needs Triton. Install npu-inductor[ascend] on an Ascend machine, "
-            "and npu-inductor[emulator] or npu-inductor[cuda] anywhere else."
+            f"This target needs Triton, the extra [emulator] or [cuda]: {packages.TRITON}\n"
+            f"On an Ascend machine it needs the extra [ascend] instead: {packages.TRITON_ASCEND}"
         ) from error
 
 

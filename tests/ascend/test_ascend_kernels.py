@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ascend.kernel_cases import CASES, DYNAMIC, randint, randn
-from triton_checks import needs_vendor, run, verdicts
+from triton_checks import device_for, needs_vendor, run, verdicts
 
 from npu_inductor.errors import KernelError, KernelIndexError
 from npu_inductor.runtime import plan as plans
@@ -75,7 +75,10 @@ def test_bad_data_raises_and_the_next_call_works(function, bad, error):
     """The interpreter refuses any access outside the tensors, with another error."""
     torch._dynamo.reset()
     compiled = torch.compile(function, backend="npu_inductor", options={"target": "ascend"})
-    x, good = randn(6, 40), torch.tensor([1, 5, 3])
+    device = device_for("ascend")
+    x, good, wrong = (t.to(device) for t in (randn(6, 40), torch.tensor([1, 5, 3]), torch.tensor([1, bad, 3])))
     with pytest.raises(error):
-        compiled(x, torch.tensor([1, bad, 3]))
+        compiled(x, wrong).cpu()
+        if device != "cpu":  # a device reports it at the next call
+            compiled(x, good)
     torch.testing.assert_close(compiled(x, good), function(x, good))

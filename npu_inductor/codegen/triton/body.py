@@ -146,9 +146,11 @@ class Body:
         """Lane by lane. Lanes meet only once, after the loop."""
         scope, tile = self.scope, self.tiles[reduce.args[0]]
         inner = scope.dims(self.kernel.inner_axes)
-        if conditions := scope.inside(inner):
+        # A mask has only the dims that it tests. A term that is constant along another must still count at each point.
+        ragged = tuple(axis for axis in inner if scope.overhangs(axis))
+        if conditions := scope.inside(ragged):
             neutral = self._operand(Const(identity(reduce.combiner, reduce.dtype), reduce.dtype))
-            tile = scope.select(scope.let(conjunction(conditions), inner, "mask"), tile, neutral, reduce.dtype)
+            tile = scope.select(scope.let(conjunction(conditions), ragged, "mask"), tile, neutral, reduce.dtype)
         if not self.looped:
             return scope.broadcast(tile, scope.dims(tile.dims, inner))
         return self._update(self.carries[reduce], tile, reduce.combiner, reduce.dtype)

@@ -1,0 +1,64 @@
+"""Generated kernels on the emulated device: faults without host syncs, storage formats, and a second device."""
+
+import pytest
+import torch
+import torch_npu
+
+from npu_inductor.emulator import counters
+from npu_inductor.errors import KernelIndexError
+
+
+def lookup(table, rows):
+    return table[rows] * 2
+
+
+def compiled(function):
+    return torch.compile(function, backend="npu_inductor", fullgraph=True)
+
+
+@pytest.mark.xfail(strict=True, reason="the emulator counts a non-blocking copy to pinned memory as a host sync")
+def test_checking_indices_costs_no_host_sync():
+    fast, table, rows = compiled(lookup), torch.randn(5, 40).npu(), torch.tensor([4, 0]).npu()
+    fast(table, rows)
+    before = counters()
+    fast(table, rows)
+    assert ((counters() - before).host_syncs, (counters() - before).kernel_launches) == (0, 1)
+
+
+def test_a_bad_index_raises_by_the_next_call_and_only_once():
+    fast, table = compiled(lookup), torch.randn(5, 40).npu()
+    good, bad = torch.tensor([4, 0]).npu(), torch.tensor([4, 5]).npu()
+    with pytest.raises(KernelIndexError, match="out of range"):
+        fast(table, bad)
+        torch.npu.synchronize()
+        fast(table, good)
+    torch.testing.assert_close(fast(table, good), lookup(table, good))
+
+
+def test_a_bad_index_in_a_replay_raises_at_the_next_call():
+    fast, table, rows = compiled(lookup), torch.randn(5, 40).npu(), torch.tensor([4, 0]).npu()
+    fast(table, rows)
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph, stream=torch.npu.Stream()):
+        fast(table, rows)
+    rows.fill_(9)
+    graph.replay()
+    torch.npu.synchronize()
+    with pytest.raises(KernelIndexError):
+        fast(table, rows.zero_())
+
+
+@pytest.mark.parametrize("storage", [0, 3, 4, 29])
+def test_a_mutated_input_keeps_its_format(storage):
+    x = torch.randn(2, 20, 5, 7)
+    blocked = torch_npu.npu_format_cast(x.npu(), storage)
+    result = compiled(lambda t: t.add_(1).sum(1))(blocked)
+    assert torch_npu.get_npu_format(blocked) == storage
+    torch.testing.assert_close((blocked.cpu(), result.cpu()), (x + 1, (x + 1).sum(1)))
+
+
+def test_a_device_that_is_not_the_current_one():
+    table, rows = torch.randn(5, 40), torch.tensor([4, 0])
+    result = compiled(lookup)(table.to("npu:1"), rows.to("npu:1"))
+    assert (result.device, torch.npu.current_device()) == (torch.device("npu:1"), 0)
+    torch.testing.assert_close(result.cpu(), lookup(table, rows))
