@@ -61,8 +61,12 @@ NPU_INLINE i64 vectors(i64 elements) { return (elements + W - 1) / W; }
 // A reduction that is split over threads keeps this many partial results at most.
 constexpr int kMaxShares = 64;
 
-// The thread that owns a row of a scatter's destination. Neighbouring rows may share a cache line, so they go together.
-NPU_INLINE int owner(i64 row, int threads) { return int(u64(u32(row >> 3) * 0x9E3779B1u) * u64(threads) >> 32); }
+// Starts to fetch a row that is needed soon. The processor finds the rest of a long one by itself.
+template <class S> NPU_INLINE void prefetch_row(const S* p, i64 length) {
+  const i64 bytes = least(length * i64(sizeof(S)), 512);
+  for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch(reinterpret_cast<const char*>(p) + offset);
+  __builtin_prefetch(reinterpret_cast<const char*>(p) + bytes - 1);
+}
 
 // An `Epilogue` that calls the lambda that is its closure.
 template <class Lambda>

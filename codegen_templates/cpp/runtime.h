@@ -4,6 +4,7 @@
 
 extern "C" void* malloc(__SIZE_TYPE__) noexcept;
 extern "C" void free(void*) noexcept;
+extern "C" int madvise(void*, __SIZE_TYPE__, int) noexcept;
 
 namespace npu {
 
@@ -109,6 +110,10 @@ class Scratch {
         data = nullptr;
         return ctx.fail(kNoMemory);
       }
+#ifdef __linux__
+      // Huge pages spare the faults and TLB misses of a large arena. 14 is MADV_HUGEPAGE.
+      if (bytes >= 4 << 20) madvise(reinterpret_cast<void*>(reinterpret_cast<i64>(block_) / 4096 * 4096), bytes, 14);
+#endif
       *block_ = bytes;
     }
     data = reinterpret_cast<char*>((reinterpret_cast<__UINTPTR_TYPE__>(block_) + 127) / 64 * 64);

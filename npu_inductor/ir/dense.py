@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.kernel import Kernel, Origin
+from npu_inductor.runtime import huge_pages
 
 STRIP = 16
 # Winograd's F(2x2, 3x3) takes a weight w as G w G'.
@@ -59,7 +60,8 @@ def pack(b: torch.Tensor) -> torch.Tensor:
     depth, columns = b.shape[-2:]
     strips, rows, _, pair = packed_shape(depth, columns, b.dtype)
     padded = F.pad(b, (0, strips * STRIP - columns, 0, rows * pair - depth))
-    return padded.reshape(*b.shape[:-2], rows, pair, strips, STRIP).movedim((-2, -3), (-4, -1)).contiguous()
+    packed = padded.reshape(*b.shape[:-2], rows, pair, strips, STRIP).movedim((-2, -3), (-4, -1))
+    return huge_pages.advise(b.new_empty(packed.shape)).copy_(packed)
 
 
 def pack_convolution(weight: torch.Tensor, packing: str) -> torch.Tensor:

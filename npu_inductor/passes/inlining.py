@@ -76,7 +76,7 @@ def _pays(producer: Kernel, evaluations: int, stays_stored: bool) -> bool:
         return False
     loaded = sum(producer.footprint(load.access) for load in producer.loads)
     written = producer.footprint(producer.stores[0].access)
-    return loaded < written if stays_stored else loaded <= 2 * written or points == 1
+    return loaded < written if stays_stored else loaded <= 2 * written or points == 1 or 4 * points <= evaluations
 
 
 def _pull(reader: Kernel, offered: dict[nodes.Resource, Kernel], target: Target) -> Kernel:

@@ -11,7 +11,7 @@ from npu_inductor.codegen.cpp.statements import Statements
 from npu_inductor.ir import sizes, sweeps
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.scalar_ops import F32, OPS
-from npu_inductor.ir.values import Fault, Load, Op, Reduce, Scan, Value, walk
+from npu_inductor.ir.values import Access, Fault, Load, Op, Reduce, Scan, Value, walk
 from npu_inductor.targets.host import HostTarget
 
 # Work, in points times instructions, that earns a thread: a few microseconds, which is what waking one costs.
@@ -30,6 +30,11 @@ def coordinates(text: Statements, axes: Sequence[int]) -> list[str]:
         value = "row" if step == 1 else f"row / {text.size(step)}"
         lines.append(f"i64 i{axis} = {value} % {text.size(size)};" if lines else f"i64 i{axis} = {value};")
     return lines
+
+
+def _is_far(access: Access) -> bool:
+    """Whether its buffer is too large to be found in a core's own cache."""
+    return sizes.hint(access.buffer.span) * access.dtype.itemsize > 1 << 19
 
 
 class Scheme:
@@ -177,8 +182,15 @@ class Scheme:
         if not whole_rows or math.prod(self.hints[k] for k in rows) >= _FEW_ROWS:
             return "scatter", {**self._nest(rows, axis), **fields}
         # Each thread looks at every index, and takes the rows of the destination that it owns.
-        row = store.access.gathers[0][0]
-        picking = {"pick": text.define(walk([row])), "destination": text.name(row)}
+        (row, stride), buffer = store.access.gathers[0], store.access.buffer
+        count = next((size for size, step in zip(buffer.shape, buffer.strides) if step == stride and size != 1), 1)
+        rows_read = [a for a in kernel.accesses if a.index.strides[axis] == 1 and not text.vectors & set(a.args)]
+        picking = {
+            "pick": text.define(walk([row])),
+            "destination": text.name(row),
+            "destinations": text.size(count),
+            "far": [text.address(access) for access in rows_read if _is_far(access)],
+        }
         return "scatter_rows", {**self._nest(rows, axis), **fields, **picking}
 
     def _accumulator(self, value: Reduce | Scan, terms: sizes.Size) -> dict[str, Any]:
@@ -210,6 +222,8 @@ class Scheme:
             values = sweeps.needed(kernel, sweep.roots, ready)
             hoisted, body = self.split(values, {inner[-1]})
             body += [f"{text.name(v)}_row[i{axis} / W] = {text.name(v)};" for v, when in kept.items() if when == number]
+            if number == 1 and kernel.outer and axis is not None and not shared:
+                body += self._prefetch_next_row(axis)
             light = sum(OPS[value.name].cost for value in values if isinstance(value, Op)) <= 12
             slots = 4 if sweep.reduces and light and axis is not None and self.hints[axis] >= 8 * self.lanes else 1
             terms = sizes.apply("floordiv", length, slots * self.lanes if axis is not None else 1)
@@ -231,6 +245,15 @@ class Scheme:
             "sweep_threads": threads if shared else None,
         }
         return "rows", {**self._nest(range(kernel.outer), None), **fields, **({"threads": None} if shared else {})}
+
+    def _prefetch_next_row(self, axis: int) -> list[str]:
+        """The first sweep waits for memory and the others do not touch it, unless one of them fetches ahead."""
+        lines = []
+        for access in self.kernel.accesses:
+            step = access.index.strides[self.kernel.outer - 1]
+            if access.is_plain and access.index.strides[axis] == 1 and step != 0 and _is_far(access):
+                lines.append(f"__builtin_prefetch({self.text.address(access)} + {self.text.size(step)});")
+        return lines if self.hints[axis] <= 8192 else []
 
     def _kept(self, passes: Sequence[sweeps.Sweep]) -> dict[Value, int]:
         """Values that are dearer to compute again in a later sweep than to keep, with the sweep that computes each."""

@@ -1,0 +1,40 @@
+"""Each C++ loop scheme, at sizes that bring in threads and ragged ends, on every instruction set that runs here."""
+
+import pytest
+import torch
+from harness import check
+from torch import randint, randn
+
+from npu_inductor.runtime import toolchain
+
+
+def everything(x, y, rows, wide):
+    """One graph, so that each instruction set costs one build. The slices keep the kernels apart."""
+    return {
+        "pointwise": x[1:] * 2 + y[0],
+        "strided": x[:, ::3] + 1,
+        "transposed": (x[2:, :400] + y[:400, :407].t().half()).contiguous(),
+        "rows": x[3:].softmax(1),
+        "rows of several axes": x[4:].view(5, -1, x.shape[1])[:, 1:, 1:].sum((1, 2)),
+        "one row shared by threads": wide - wide.amax(),
+        "columns": (y[1:].softmax(0), y[1:].argmax(0)),
+        "scans": (y[2:].cumsum(0), y[3:].cumsum(1)),
+        "row gather": x[rows] + 1,
+        "element gather": y.flatten()[rows * 3],
+        "row scatter": torch.zeros_like(x).index_add(0, rows, y[rows.flip(0)]),
+        "element scatter": wide.index_add(0, rows, rows.float()),
+    }
+
+
+@pytest.mark.parametrize("isa", [name for name in ("avx512", "avx2", "sse2", "neon") if toolchain.can_run(name)])
+def test_schemes(isa, monkeypatch):
+    monkeypatch.setenv("NPU_INDUCTOR_ISA", isa)
+    args = randn(409, 1031), randn(409, 1031), randint(409, (3001,)), randn(300_007)
+    (compiled,) = check(everything, *args, rtol=1e-4, atol=2e-3).plans
+    assert compiled.isa == isa
+    assert all(mark in "".join(compiled.units) for mark in ("load_transposed", "_columns", "_shares", "parallel("))
+
+
+def test_schemes_with_dynamic_sizes():
+    calls = [(randn(m, n), randn(m, n), randint(m, (k,)), randn(w)) for m, n, k, w in ((209, 531, 999, 200_003), (14, 5, 3, 20))]
+    check(everything, *calls[0], more=calls[1:], dynamic=True, rtol=1e-4, atol=2e-3)
