@@ -12,6 +12,8 @@ from torch import fx
 from npu_inductor.errors import LimitError
 from npu_inductor.frontend import calls, control_flow, tensors, torch_api
 from npu_inductor.frontend.builder import Builder
+from npu_inductor.frontend.limits import MAX_NESTING
+from npu_inductor.frontend.numbers import Numbers
 from npu_inductor.frontend.partition import Partitioner
 from npu_inductor.frontend.scalars import CONDITIONS, Scope
 from npu_inductor.ir import nodes, sizes
@@ -23,7 +25,6 @@ from npu_inductor.targets.base import Target
 
 aten = torch.ops.aten
 
-MAX_NESTING = 18  # Python, which runs plans, compiles no more than 20 nested loops
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?!\s*File ")(.*)|File "(.*)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # Facts that tracing has already checked, or that come again as `_assert_scalar`.
@@ -60,7 +61,7 @@ class GraphLowering:
 
     def __init__(self, builder: Builder, scope: Scope, caller: Origin, depth: int) -> None:
         self.b, self.scope, self.caller, self.depth = builder, scope, caller, depth
-        self.partitioner = Partitioner(builder, scope)
+        self.partitioner, self.numbers = Partitioner(builder, scope), Numbers(builder)
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[Any, ...]:
         env: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
@@ -129,6 +130,8 @@ class GraphLowering:
             self.scope.bind(traced, symbol := self.read_scalar(args[0], self.scope.fresh(traced)))
             calls.expect(self.b, self.scope, symbol, traced)
             return symbol
+        if (number := self.numbers.follow(node, args)) is not None:
+            return number
         if op in CONDITIONS:
             return CONDITIONS[op](*args)
         if isinstance(traced, torch_api.SYMBOLIC) or (isinstance(traced, int | float) and _only_describes(op)):

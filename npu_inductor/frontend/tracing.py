@@ -12,7 +12,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 
 from npu_inductor.errors import Error
-from npu_inductor.frontend import decompositions, freezing, randomness, recomputation
+from npu_inductor.frontend import decompositions, freezing, limits, randomness, recomputation
 from npu_inductor.runtime.executor import Executable
 
 
@@ -27,6 +27,7 @@ def compile_graphs(
 
     `tracer` stands in for `trace`. The cache's hands the compilers a key instead of a graph, so they only pass it on.
     """
+    limits.check(module)
     bare: list[Callable[..., Any]] = []
 
     def training(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """Random programs, as Python source that a failure can print and a test can keep.
 
-Every value is a small integer, whatever its dtype, so sums are exact in any order and results must equal eager's exactly.
+Every value is a small integer, whatever its dtype, so sums are exact in any order and results must equal eager's.
 A statement is kept only if eager accepts it on all the inputs, which spares the rules from knowing what is legal.
 """
 

@@ -1,0 +1,66 @@
+"""How our share of compile time and memory grows with the graph: python -m benchmarks.scaling [NODES ...]
+
+Each size runs in a fresh process with an empty cache. Times are CPU seconds, so other load matters little.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from npu_inductor import pipeline
+from npu_inductor.options import Options
+from npu_inductor.runtime.executor import Executable
+
+NODES_A_BLOCK = 10
+
+
+def chain(blocks: int, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Each block has a constant of its own, so that not all kernels are shared."""
+    for k in range(blocks):
+        hidden = (x @ weight * (0.1 + k * 1e-4)).tanh() + x
+        x = hidden * (hidden.square().mean(1, keepdim=True) + 1e-5).rsqrt() - 0.01
+    return x
+
+
+def measure(nodes: int) -> dict[str, float]:
+    def megabytes() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+    args = torch.randn(16, 64), torch.randn(64, 64) / 64
+    graph = make_fx(lambda *args: (chain(nodes // NODES_A_BLOCK, *args),), tracing_mode="fake")(*args)
+    memory, start = megabytes(), time.process_time()
+    plan, constants = pipeline.compile_graph(graph, Options())
+    compiled = time.process_time()
+    function = Executable(plan, constants).function()
+    torch.testing.assert_close(function(*args), graph(*args), rtol=1e-2, atol=1e-2)
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return {
+        "nodes": len(graph.graph.nodes),
+        "kernels": len(plan.kernels),
+        "compiler, s": compiled - start,
+        "C++ build, s": children.ru_utime + children.ru_stime,
+        "added peak, MB": megabytes() - memory,
+    }
+
+
+def main(arguments: list[str]) -> None:
+    if arguments[:1] == ["--one"]:
+        return print(json.dumps(measure(int(arguments[1]))))
+    for position, nodes in enumerate(arguments or ["500", "5000"]):
+        with tempfile.TemporaryDirectory() as cache:
+            command = [sys.executable, "-m", "benchmarks.scaling", "--one", nodes]
+            row = json.loads(subprocess.check_output(command, env={**os.environ, "NPU_INDUCTOR_CACHE_DIR": cache}))
+        if not position:
+            print("".join(f"{name:>16}" for name in row))
+        print("".join(f"{round(value, 1):>16}" for value in row.values()), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

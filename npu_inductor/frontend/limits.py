@@ -1,0 +1,23 @@
+"""The largest programs that are compiled. They are checked on Dynamo's graph, before the slow work starts."""
+
+from torch import fx
+
+from npu_inductor.errors import LimitError
+
+MAX_NODES = 100_000
+MAX_NESTING = 18  # Python, which runs plans, compiles no more than 20 nested loops
+
+
+def check(module: fx.GraphModule) -> None:
+    graphs = {name: inner for name, inner in module.named_modules() if isinstance(inner, fx.GraphModule)}
+    if (count := sum(len(inner.graph.nodes) for inner in graphs.values())) > MAX_NODES:
+        raise LimitError(
+            f"the graph has {count:,} nodes, and the limit is {MAX_NODES:,}. "
+            "Compile its blocks one by one, or write an unrolled loop as torch.while_loop."
+        )
+    if (depth := _depth(module)) > MAX_NESTING:
+        raise LimitError(f"control flow is nested {depth} deep, and the limit is {MAX_NESTING}")
+
+
+def _depth(module: fx.GraphModule) -> int:
+    return max((1 + _depth(inner) for inner in module.children() if isinstance(inner, fx.GraphModule)), default=0)
