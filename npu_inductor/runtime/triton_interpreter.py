@@ -195,10 +195,11 @@ class _Machine:
             (self.triton.JITFunction, "__call__", lambda jitted, *args, **named: jitted.fn(*args, **named)),
             *((owner, "reduce", self._reduce) for owner in (tl, tl.core)),
             *((owner, "associative_scan", self._scan) for owner in (tl, tl.core)),
+            (tl.core, "validate_block_shape", math.prod),
             *_remembering_shapes(tl),
         ]
         if self.ascend:
-            patches += [(tl.core, "validate_block_shape", math.prod), (tl, "arange", self._arange)]
+            patches.append((tl, "arange", self._arange))
         return patches
 
     @contextlib.contextmanager

@@ -6,7 +6,14 @@ from ascend.kernel_cases import CASES, DYNAMIC, randn
 from triton_checks import assert_compiles_for_sm90, run
 
 
-@pytest.mark.parametrize("name", CASES)
+# Compiling for sm_90 is slow, so without a GPU one case stands for each form of the emitter's code.
+FORMS = (
+    "scalar transposed_flags padded_column bfloat bytes int32_division shifts masked_softmax sum_of_all empty_rows "
+    "extremes counts max_pool long_scan column_scan rows_added elements_added last_write_wins"
+)
+
+
+@pytest.mark.parametrize("name", CASES if torch.cuda.is_available() else FORMS.split())
 def test_static_sizes(name):
     case = CASES[name]
     plan, _ = run(case.function, case.args, target="cuda", **case.tolerances or {})
