@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from npu_inductor.report import Report
     from npu_inductor.runtime.loading import load
 
+__version__ = "0.1.0"
 __all__ = ["Error", "Report", "explain", "export", "load", "record", "register"]
 
 _MODULES = {
@@ -25,8 +26,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "emulator":
-        return importlib.import_module(f"{__name__}.emulator")
+    if name in ("cache", "emulator"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

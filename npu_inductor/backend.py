@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import fx
 
-from npu_inductor import pipeline, recording
+from npu_inductor import recording
+from npu_inductor.caching import Cache
 from npu_inductor.errors import Error
 from npu_inductor.frontend import torch_api, tracing
 from npu_inductor.options import Options
@@ -24,7 +25,7 @@ def backend(
 
     def compile_graph(graph: fx.GraphModule, frozen: Mapping[int, Any]) -> Executable:
         with torch_api.outside_tracing():
-            executable = pipeline.build(graph, parsed, frozen)
+            executable = cache.build(graph, frozen)
             # A backward belongs to its forward's reports, even if they have closed since.
             for report in {*reports, *recording.active()}:
                 report.add(executable.plan)
@@ -32,7 +33,8 @@ def backend(
 
     try:
         parsed = Options.parse(options, mode)
-        return tracing.compile_graphs(module, example_inputs, compile_graph, parsed.freezing)
+        cache = Cache(parsed)
+        return tracing.compile_graphs(module, example_inputs, compile_graph, parsed.freezing, cache.trace)
     except Error as error:
         raise tracing.through_dynamo(error, backend) from error
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from npu_inductor import pipeline, recording
+from npu_inductor import __version__, pipeline, recording
 from npu_inductor.debug import stages
 from npu_inductor.debug.repro import Repro
 from npu_inductor.errors import ExportError, OptionError
@@ -63,7 +62,7 @@ def export(
     manifest = Manifest(
         format=artifact.FORMAT,
         version=plans.FORMAT_VERSION,
-        producer=f"npu-inductor {_version()}",
+        producer=f"npu-inductor {__version__}",
         torch=str(torch.__version__),
         target=plan.target,
         device=plan.device,
@@ -114,10 +113,3 @@ def _refuse_objects(plan: plans.Plan, constants: Mapping[str, Any]) -> None:
             user = next((call for call in calls if repr(plans.Variable(name)) in repr(call)), None)
             where = f"{user.op} at {user.location}" if user else "the program"
             raise ExportError(f"{where} needs a {type(value).__name__}, and an artifact can hold only plain tensors")
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("npu-inductor")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

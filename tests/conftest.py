@@ -6,6 +6,8 @@ import torch
 import triton_checks
 
 os.environ["NPU_INDUCTOR_VERIFY"] = "1"
+# A cached plan would hide what a test does to the compiler. The tests of the cache turn it on.
+os.environ.setdefault("NPU_INDUCTOR_PLAN_CACHE", "0")
 
 
 def pytest_configure(config):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch._dynamo  # AOTAutograd's modules import in a circle unless this comes first
 from torch import fx
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -18,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from npu_inductor.errors import ExportError
+from npu_inductor.frontend import decompositions
 from npu_inductor.runtime import weights
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -184,7 +186,14 @@ def _functionalize(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphM
         return never_run
 
     compiler: Any = keep
-    aot_module_simplified(module, inputs, compiler, inference_compiler=compiler, keep_inference_input_mutations=True)
+    aot_module_simplified(
+        module,
+        inputs,
+        compiler,
+        inference_compiler=compiler,
+        decompositions=decompositions.WHILE_TRACING,
+        keep_inference_input_mutations=True,
+    )
     return found[0]
 
 

@@ -89,7 +89,7 @@ class _Writer:
             for inner, child, key in zip(names, tree.children, tree.keys or range(len(names))):
                 self.unpack(inner, child, f"{label}.{key}" if tree.origin else f"{label}[{key!r}]")
         elif isinstance(tree, Fixed):
-            self.lines.append(f"{self.partial(_same, _value(tree), label)}({name})")
+            self.lines.append(f"{self.partial(_same, fixed_value(tree), label)}({name})")
         else:
             self.labels[tree.position] = label
             self.lines.append(f"x{tree.position} = {name}")
@@ -167,14 +167,14 @@ class _Writer:
         if isinstance(tree, Leaf):
             return f"results[{tree.position}]"
         if isinstance(tree, Fixed):
-            return self.hold(_value(tree))
+            return self.hold(fixed_value(tree))
         items = "".join(f"{self.result(child)}, " for child in tree.children)
         if tree.kind in ("tuple", "list"):
             return f"({items})" if tree.kind == "tuple" else f"[{items}]"
         return f"{self.hold(_maker(tree))}([{items}])"
 
 
-def _value(fixed: Fixed) -> Any:
+def fixed_value(fixed: Fixed) -> Any:
     value = fixed.value
     return torch_calls.literal(value.kind, value.text) if isinstance(value, plans.Literal) else value
 
@@ -210,7 +210,7 @@ def _bind(parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[
         if parameter.tree:
             values.append(value := given.pop(parameter.name, _ABSENT))
             if value is _ABSENT and parameter.optional and isinstance(parameter.tree, Fixed):
-                values[-1] = _value(parameter.tree)
+                values[-1] = fixed_value(parameter.tree)
             elif value is _ABSENT:
                 raise ArgumentError(f"argument {parameter.name} is missing. The program takes ({exported})")
     if given:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npu_inductor.runtime.expressions import Expr
+from npu_inductor.runtime.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -100,3 +101,22 @@ class Manifest:
     isa: str = ""
     soc: str | None = None
     cann: str | None = None
+
+
+@dataclass(frozen=True)
+class CachedPlan:
+    """`guards` are what lowering assumed of the sizes. `live` names the constants that the caller's tensors provide."""
+
+    plan: Plan
+    guards: tuple[Expr, ...]
+    weights: dict[str, Weight]
+    live: dict[str, str]
+
+
+@dataclass(frozen=True)
+class CachedTrace:
+    """What AOTAutograd made of a graph of Dynamo's: the keys of one inference graph, or of a forward and a backward."""
+
+    graphs: tuple[str, ...]
+    guards: tuple[Expr, ...]
+    detached: tuple[int, ...]  # inputs that get no gradient
