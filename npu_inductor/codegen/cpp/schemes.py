@@ -137,7 +137,7 @@ class Scheme:
         rows.remove(across)
         loads = []
         for number, load in enumerate(tiles):
-            self.text.provided[load] = f"tile{number}[k]"
+            self.text.provided[load] = f"tile{number}[i{across} - top][u64(i{axis} - left) / W]"
             stride = self.text.size(load.access.index.strides[axis])
             loads.append(
                 {"type": self.text.vector_type(load), "address": self.text.address(load.access), "stride": stride}
