@@ -5,7 +5,6 @@ import torch
 from ascend.kernel_cases import CASES, DYNAMIC, randn
 from triton_checks import assert_compiles_for_sm90, run
 
-
 # Compiling for sm_90 is slow, so without a GPU one case stands for each form of the emitter's code.
 FORMS = (
     "scalar transposed_flags padded_column bfloat bytes int32_division shifts masked_softmax sum_of_all empty_rows "
