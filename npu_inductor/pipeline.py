@@ -13,7 +13,7 @@ from npu_inductor.codegen.planner import make_plan
 from npu_inductor.debug import stages
 from npu_inductor.debug.numerics import CheckedExecutable
 from npu_inductor.debug.repro import Repro
-from npu_inductor.debug.stages import stage as _stage
+from npu_inductor.debug.stages import stage
 from npu_inductor.frontend import calls, graph
 from npu_inductor.ir.nodes import Program
 from npu_inductor.options import Options
@@ -56,20 +56,20 @@ def _compile(
     target = selection.choose(options.target, _devices(module), options.soc, options.cann_version)
     program = optimise(module, target, options, frozen)
     calls.review(program, allowed=options.fallback == "allow")
-    return target, program, _stage("emission", lambda: _plan(program, target))
+    return target, program, stage("emission", lambda: _plan(program, target))
 
 
 def optimise(
     module: fx.GraphModule, target: Target, options: Options, frozen: Mapping[int, torch.Tensor] | None = None
 ) -> Program:
-    program = _stage("lowering", lambda: graph.lower(module, target, options, frozen or {}))
+    program = stage("lowering", lambda: graph.lower(module, target, options, frozen or {}))
     strategies = Strategies(target, options)
-    program = _stage("dead code", lambda: remove_dead_code(strategies.want_graphs(list_branches(program))))
-    program = _stage("branches", lambda: simplify_branches(program, strategies))
-    program = _stage("constants", lambda: pack_weights(fold_constants(program)))
-    program = _stage("fusion", lambda: share_updates(fuse(gather_updates(program), target)))
-    program = _stage("strategies", lambda: settle_branches(program, strategies))
-    program = _stage("epilogues", lambda: splice_epilogues(program))
+    program = stage("dead code", lambda: remove_dead_code(strategies.want_graphs(list_branches(program))))
+    program = stage("branches", lambda: simplify_branches(program, strategies))
+    program = stage("constants", lambda: pack_weights(fold_constants(program)))
+    program = stage("fusion", lambda: share_updates(fuse(gather_updates(program), target)))
+    program = stage("strategies", lambda: settle_branches(program, strategies))
+    program = stage("epilogues", lambda: splice_epilogues(program))
     return program
 
 

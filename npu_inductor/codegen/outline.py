@@ -33,6 +33,7 @@ def describe(program: nodes.Program, names: Mapping[Any, Sequence[str]]) -> dict
             _tensors(reads),
             _tensors(nodes.own_writes(step)),
             tuple(map(region, step.regions)) if isinstance(step, nodes.If | nodes.While) else (),
+            isinstance(step, Kernel) and step.when is not None,
         )
 
     def region(steps: nodes.Region) -> tuple[Entry, ...]:
@@ -70,7 +71,7 @@ def _kind(step: nodes.Step) -> tuple[str, str]:
     note = " × ".join(extents[: step.outer]) or "1"
     if step.inner_axes:
         note += f", {'scattering' if step.scatters else 'reducing'} {' × '.join(extents[step.outer :])}"
-    return "kernel", note if step.when is None else f"{note}, under a predicate"
+    return "kernel", note
 
 
 def _tensors(resources: Iterable[nodes.Resource]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -72,6 +72,14 @@ class CheckedExecutable(Executable):
         return (lambda inputs: run(*inputs)) if boxed else run
 
 
+class _Draft(NamedTuple):
+    """A tensor as one of its writers left it."""
+
+    step: nodes.Step
+    value: torch.Tensor
+    sources: list[str]  # the unchecked kernels behind that step
+
+
 class _Check:
     """One call."""
 
@@ -86,8 +94,7 @@ class _Check:
         self.drawn: set[nodes.Resource] = set()
         # For a tensor that eager has no value for: the kernels that it comes from, back to checked ones.
         self.unchecked: dict[nodes.Resource, list[str]] = {}
-        # For a tensor that is written in parts: how each step left it.
-        self.drafts: dict[Buffer, list[tuple[nodes.Step, torch.Tensor]]] = {}
+        self.drafts: dict[Buffer, list[_Draft]] = {}
 
     def _copied(self, inputs: Sequence[Any]) -> list[Any]:
         plan = self.checked.plan
@@ -123,47 +130,40 @@ class _Check:
             return result
         raise NumericsError(f"{key[0]} is reached more often than in eager, so a predicate before it is wrong.")
 
-    def on_step(self, probe: probes.Probe, *results: torch.Tensor | None) -> None:
-        step = probe.step
+    def on_step(self, probe: probes.Probe, ran: Any, *results: torch.Tensor | None) -> None:
+        step, ran = probe.step, bool(ran)
         reads, writes = nodes.own_reads(step), nodes.own_writes(step)
         drawn = not self.drawn.isdisjoint(reads) or any(
             (origin.op, origin.node) in self.checked.random for origin in outline.origins(step)
         )
         sources = list(dict.fromkeys(name for read in reads for name in self.unchecked.get(read, ())))
         names = self.checked.entries[step].kernels if step in self.checked.entries else ()
-        for written in writes:
+        for written in writes if ran else ():
             self.unchecked[written] = [*sources, *names]
-        self.drawn |= writes if drawn else set()
+        self.drawn |= writes if drawn and ran else set()
         for buffer, ours in zip(probe.buffers, results):
             if ours is None:
                 continue
-            if buffer in probe.unfinished:
-                self.drafts.setdefault(buffer, []).append((step, ours.clone()))
+            if ran:
+                self.drafts.setdefault(buffer, []).append(_Draft(step, ours.clone(), sources))
+            if buffer in probe.unfinished or not (drafts := self.drafts.pop(buffer, None)):
                 continue
-            drafts = self.drafts.pop(buffer, [])
             theirs = self._value(self.eager, buffer)
             if theirs is None or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
                 continue
-            if buffer not in self.drawn and not isinstance(step, nodes.Call):
-                self._compare(buffer, ours, theirs, [*drafts, (step, ours)], sources)
+            if buffer not in self.drawn and not all(isinstance(draft.step, nodes.Call) for draft in drafts):
+                self._compare(buffer, ours, theirs, drafts)
             if all(stride or size == 1 for size, stride in zip(ours.shape, ours.stride())):
                 ours.detach().copy_(theirs)
                 self.drawn.discard(buffer)
-                del self.unchecked[buffer]
+                self.unchecked.pop(buffer, None)
 
     def _value(self, run: eager.EagerRun, buffer: Buffer) -> torch.Tensor | None:
         meaning = self.meanings[buffer]
         parts = run.values.get((meaning.path, tuple(self.trips)), ())
         return parts[meaning.part] if meaning.part < len(parts) else None
 
-    def _compare(
-        self,
-        buffer: Buffer,
-        ours: torch.Tensor,
-        theirs: torch.Tensor,
-        drafts: list[tuple[nodes.Step, torch.Tensor]],
-        sources: list[str],
-    ) -> None:
+    def _compare(self, buffer: Buffer, ours: torch.Tensor, theirs: torch.Tensor, drafts: list[_Draft]) -> None:
         ours, theirs = ours.detach().cpu(), theirs.cpu()
         excess = _excess(ours, theirs, 0.0, self.eager.has_undefined)
         if excess.any() and theirs.is_floating_point():
@@ -175,7 +175,9 @@ class _Check:
             return
         index = tuple(int(k) for k in torch.unravel_index(excess.argmax(), excess.shape)) if excess.dim() else ()
         # Of several writers, the one that left the element as it is now.
-        step = next(step for step, draft in drafts if repr(draft[index].item()) == repr(ours[index].item()))
+        step, _, sources = next(
+            draft for draft in drafts if repr(draft.value[index].item()) == repr(ours[index].item())
+        )
         entry = self.checked.entries[step]
         kernel = " then ".join(entry.kernels) or f"the {entry.kind}"
         lines = [

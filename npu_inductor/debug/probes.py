@@ -6,9 +6,13 @@ from collections.abc import Callable, Collection, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from npu_inductor.ir import nodes
 from npu_inductor.ir.buffers import Buffer, Opaque
-from npu_inductor.ir.kernel import Origin
+from npu_inductor.ir.index import Index
+from npu_inductor.ir.kernel import Kernel, Origin, Store
+from npu_inductor.ir.values import Access
 
 
 class Probe(NamedTuple):
@@ -22,7 +26,8 @@ def instrument(
 ) -> nodes.Program:
     """The program calls `notify` with the name of an event, and its arguments:
 
-    "step", a `Probe` and its tensors; "loop", "trip" and "leave"; and "effect", which stands in for one of `effects`.
+    "step", a `Probe`, whether the step ran, and its tensors; "loop", "trip" and "leave"; and "effect", which stands in
+    for one of `effects`.
     """
     constants: dict[Any, Any] = dict(program.constants)
     numbers = itertools.count()
@@ -47,7 +52,13 @@ def instrument(
             return [replace(step.with_regions(*(region(inner, later) for inner in step.regions)), strategy="host")]
         buffers = tuple(buffer for buffer in nodes.own_writes(step) if buffer in program.meanings)
         views = tuple(program.meanings[buffer].view for buffer in buffers)  # type: ignore[index]
-        after = call("step", Probe(step, buffers, later), args=views)  # type: ignore[arg-type]
+        probe = Probe(step, buffers, later)  # type: ignore[arg-type]
+        if isinstance(step, Kernel) and step.when is not None:
+            ran = Buffer(f"ran{next(numbers)}", torch.bool, (), (), next(iter(step.writes)).device)
+            store = Store(Access(ran, torch.bool, Index.constant(0, step.rank)), step.when)
+            asking = Kernel((1,) * step.rank, step.rank, (store,)).simplified()
+            return [asking, step, call("step", probe, args=(ran.whole, *views))]
+        after = call("step", probe, args=(True, *views))
         if isinstance(step, nodes.While):
             test, body = (region(inner, frozenset()) for inner in step.regions)
             return [call("loop"), step.with_regions((call("trip"), *test), body), call("leave"), after]

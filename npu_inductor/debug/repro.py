@@ -28,7 +28,7 @@ from pathlib import Path
 import torch
 from torch import device
 
-from npu_inductor.debug.replay import replay
+from npu_inductor.replay import replay
 
 {setup}saved = torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
 

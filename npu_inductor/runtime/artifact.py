@@ -1,5 +1,6 @@
 """Writes and reads `.npuz` files, as docs/artifact-format.md specifies them. Reading runs none of a file's code."""
 
+import concurrent.futures
 import dataclasses
 import hashlib
 import io
@@ -31,6 +32,7 @@ _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_RECORD, _END_RECORD_BYTES = b"PK\x05\x06", 22
 _SEAL_BYTES = 64
+_CHUNK_BYTES = 4 << 20
 # What zipfile lets out on a damaged archive.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError, OSError, OverflowError)
 
@@ -115,15 +117,17 @@ def _read(file: io.BufferedReader) -> Artifact:
     except zipfile.BadZipFile as error:
         raise records.Malformed(f"it is truncated or damaged, as its zip directory is not whole ({error})") from error
     listed = {member.filename: member for member in archive.infolist()}
-    _check_members(archive.infolist())
     if MANIFEST not in listed:
         raise records.Malformed(f"it is not an npu_inductor artifact, as it has no {MANIFEST}")
+    _check_members(archive.infolist())
     _check_version(_unzip(archive, listed[MANIFEST]))
     if missing := {PLAN, WEIGHTS, CHECKSUMS} - listed.keys():
         raise records.Malformed(f"it was altered: {min(missing)} is missing")
     members = {name: _unzip(archive, member) for name, member in listed.items() if name != WEIGHTS}
-    packed = _read_weights(file, archive, listed[WEIGHTS])
-    _check_sums(members.pop(CHECKSUMS), {**members, WEIGHTS: packed})
+    expected = _json(members.pop(CHECKSUMS))
+    found = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
+    packed, found[WEIGHTS] = _read_weights(file, archive, listed[WEIGHTS])
+    _check_sums(expected, found)
     _check_seal(file, archive)
     texts = {name: data.decode() for name, data in members.items() if name.startswith(("sources/", "kernels/"))}
     try:
@@ -191,29 +195,32 @@ def _data_start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
     return member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
 
 
-def _read_weights(file: io.BufferedReader, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> memoryview:
-    """They are read, not mapped: a file that is overwritten later must not change a running program."""
+def _read_weights(file: io.BufferedReader, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[memoryview, str]:
+    """With their hash. They are read, not mapped: a file that is overwritten later must not change a running program."""
     if member.compress_type:  # another tool has packed the archive anew
         data = _unzip(archive, member)
         packed = weights.room(len(data), data)
         packed[:] = data
-        return packed
+        return packed, hashlib.sha256(data).hexdigest()
     start = _data_start(file, member)
     if start + member.file_size > os.fstat(file.fileno()).st_size:
         raise records.Malformed("it is truncated: its weights end past the end of the file")
     file.seek(start)
     packed = weights.room(member.file_size, file.read(8))
     file.seek(start)
-    file.readinto(packed)
-    return packed
+    digest = hashlib.sha256()
+    with concurrent.futures.ThreadPoolExecutor(1) as hasher:  # it keeps their order, and runs beside the reading
+        for first in range(0, len(packed), _CHUNK_BYTES):
+            file.readinto(chunk := packed[first : first + _CHUNK_BYTES])
+            hasher.submit(digest.update, chunk)
+    return packed, digest.hexdigest()
 
 
-def _check_sums(checksums: bytes, members: dict[str, Any]) -> None:
-    expected = _json(checksums)
-    for name in sorted(expected.keys() | members.keys()):
-        if name not in members:
+def _check_sums(expected: dict[str, Any], found: dict[str, str]) -> None:
+    for name in sorted(expected.keys() | found.keys()):
+        if name not in found:
             raise records.Malformed(f"it was altered: {name} is missing")
-        if hashlib.sha256(members[name]).hexdigest() != expected.get(name):
+        if found[name] != expected.get(name):
             raise records.Malformed(f"it is damaged or was altered: {name} does not match its checksum")
 
 

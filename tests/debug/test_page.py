@@ -68,7 +68,7 @@ def test_the_graph_and_a_click_on_a_kernel(page, report, tmp_path):
     page.locator(".step.kernel", has_text="sin").click()
     kernel = next(kernel for kernel in report.kernels if "aten.sin.default" in kernel.ops)
     assert page.locator("#details .source").text_content().strip() == kernel.source.strip()
-    assert page.locator("#details .source .k").first.inner_text() == "def"
+    assert "def" in page.locator("#details .source .k").all_inner_texts()
     assert page.locator("#details .ir").text_content() == kernel.ir
     details = page.locator("#details").inner_text()
     for text in ("on-chip buffer", "tile", "float32[8, 8]", f"{MARKUP}.py:6", f'</script>{MARKUP} "&amp;'):
@@ -83,6 +83,16 @@ def test_it_works_inside_a_notebook(page, report):
     frame.locator(".step.eager").click()
     assert MARKUP in frame.locator("#details").inner_text()
     assert page.evaluate("getComputedStyle(document.body).display") == "block"
+
+
+def test_predicated_kernels_stand_in_a_box(page, tmp_path):
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x.softmax(0), lambda x: x.cumsum(1), (x,))
+
+    options = {"target": "ascend", "branches": "kernel"}
+    show(page, npu_inductor.explain(function, torch.ones(64, 512), options=options), tmp_path)
+    assert page.locator(".branch .step", has_text="cumsum").count() == 1
+    assert page.locator(".branch .step", has_text="gt").count() == 0
 
 
 def test_twelve_layers_are_folded(page, tmp_path):

@@ -20,9 +20,17 @@ def replay(
 ) -> None:
     """Trace an ATen graph for its values' layouts, and compile it. Raises what the compiler raises."""
     with torch.no_grad():
-        mode = "symbolic" if dynamic else "fake"
-        graph = make_fx(module, tracing_mode=mode, _allow_non_fake_inputs=True)(*inputs)
+        graph = _trace(module, inputs, dynamic)
         executable = pipeline.build(graph, Options.parse(options), {position: inputs[position] for position in frozen})
         if run:
             executable.function()(*inputs)
     print("The failure did not happen again.")
+
+
+def _trace(module: torch.nn.Module, inputs: Sequence[Any], dynamic: bool) -> torch.fx.GraphModule:
+    if dynamic:
+        try:
+            return make_fx(module, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
+        except RuntimeError as error:
+            print(f"The graph does not trace with every size symbolic, so they are fixed: {error}")
+    return make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)

@@ -71,7 +71,7 @@ class Report:
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page. It is returned, and written to `path` if there is one."""
-        from npu_inductor.debug import page  # it imports Jinja and Pygments
+        from npu_inductor.report import page  # it imports Jinja and Pygments
 
         text = page.render(self)
         if path is not None:

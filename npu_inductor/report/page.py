@@ -58,6 +58,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {"short": reports.short, "op": _op, "highlight": _highlight, "entries": plans.all_entries}
     environment.tests["repeat"] = lambda item: isinstance(item, Repeat)
+    environment.tests["guarded"] = lambda item: isinstance(item, Box) and item.entry.predicated
     environment.globals["count"] = reports.count
     return environment
 

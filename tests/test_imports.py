@@ -1,0 +1,92 @@
+"""Imports point one way, and importing the package costs nothing."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import npu_inductor
+from npu_inductor.errors import ToolchainError
+
+PACKAGE = Path(npu_inductor.__file__).parent
+# A module may import from its own layer and from those below. Any part that is not listed is at the top.
+LAYERS = (
+    "emulator",
+    "debug",
+    "report",
+    "frontend",
+    "codegen",
+    "passes",
+    "options",
+    "ir",
+    "targets",
+    "runtime",
+    "errors",
+)
+DEPTH = {part: depth for depth, part in enumerate(LAYERS, start=1)}
+MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+
+
+def imports(nodes):
+    """The modules that these statements name, at any depth."""
+    for node in (inner for outer in nodes for inner in ast.walk(outer)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name if {name, f"{name}.__init__"} & MODULES.keys() else node.module for name in names)
+
+
+def statements(module):
+    return ast.parse(MODULES[module].read_text()).body
+
+
+def depth(module):
+    return DEPTH.get([*module.split("."), ""][1], 0)
+
+
+def test_imports_point_down():
+    upward = {
+        f"{module} imports {used}"
+        for module in MODULES
+        for used in imports(statements(module))
+        if used.partition(".")[0] == "npu_inductor" and depth(used) < depth(module)
+    }
+    assert not upward
+
+
+def test_no_modules_import_each_other():
+    def at_import_time(module):
+        return [node for node in statements(module) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+    graphlib.TopologicalSorter({module: set(imports(at_import_time(module))) for module in MODULES}).prepare()
+
+
+def python(code):
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.split()
+
+
+def test_the_package_and_its_help_import_nothing_heavy():
+    loaded = python("import sys, npu_inductor, npu_inductor.cli; print(*sys.modules)")
+    assert not {"torch", "sympy", "jinja2", "triton", "numpy"} & set(loaded)
+
+
+def test_the_runtime_needs_no_dynamo_sympy_or_jinja():
+    runtime = [module for module in MODULES if module.startswith("npu_inductor.runtime.")]
+    named = {used for module in runtime for used in imports(statements(module))}
+    assert not [used for used in named if used.startswith(("torch._dynamo", "torch._inductor", "sympy", "jinja2"))]
+
+
+def test_a_missing_triton_gets_its_command(monkeypatch):
+    from npu_inductor.runtime import triton_module
+
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ToolchainError, match="pip install 'triton>=") as caught:
+        triton_module.import_triton()
+    assert sys.executable in str(caught.value)
