@@ -48,6 +48,7 @@ def export(
             interface = signature.describe(program, module, traced, dynamic)
     plan = dataclasses.replace(plan, inputs=tuple(plan.inputs[position] for position in signature.kept_inputs(traced)))
     plan = records.rewrite(plan, _for_any_device) if portable else plan
+    plan = records.rewrite(plan, _any_workspace)
     _refuse_objects(plan, constants)
     state = dict(traced.state.values())
     if clashes := state.keys() & constants.keys():  # a buffer may have any name
@@ -104,6 +105,13 @@ def _for_any_device(record: Any) -> Any:
     op = "aten.scaled_dot_product_attention.default"
     # The second result is for the backward alone.
     return dataclasses.replace(record, op=op, args=record.args[:3], kwargs=kwargs, results=record.results[0])
+
+
+def _any_workspace(record: Any) -> Any:
+    """Tracing mispredicts the size of a recurrent layer's last result, which only a backward reads."""
+    if not (isinstance(record, plans.Call) and record.op == "aten.mkldnn_rnn_layer.default" and record.results[-1]):
+        return record
+    return dataclasses.replace(record, results=(*record.results[:-1], plans.Variable(record.results[-1].name)))
 
 
 def _refuse_objects(plan: plans.Plan, constants: Mapping[str, Any]) -> None:

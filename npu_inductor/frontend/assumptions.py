@@ -15,7 +15,7 @@ class Assumptions:
     """Those of the frame that Dynamo is compiling, as they stand when this is made."""
 
     def __init__(self) -> None:
-        context = TracingContext.try_get()
+        context: Any = TracingContext.try_get()
         self.env: Any = context and context.fake_mode and context.fake_mode.shape_env
         if self.env is None:
             raise Uncacheable("it does not come from Dynamo")
@@ -25,13 +25,11 @@ class Assumptions:
         self.symbols = {symbol.name: symbol for symbol in self.examples}
 
     def text(self) -> str:
-        """An example's size steers tiling and threading, so sizes share a key only within a power of two."""
         ranges = sorted(f"{symbol} {bounds}" for symbol, bounds in self.env.var_to_range.items())
         replaced = sorted(f"{symbol} = {expr}" for symbol, expr in self.env.replacements.items())
-        scales = sorted((symbol.name, int(value).bit_length()) for symbol, value in self.examples.items())
         promised = [str(fact.expr) for facts in self.env.deferred_runtime_asserts.values() for fact in facts]
         guards = [str(guard.expr) for guard in self.env.guards]
-        return repr((ranges, replaced, scales, promised, guards, self.env.settings))
+        return repr((ranges, replaced, promised, guards, self.env.settings))
 
     def added(self) -> tuple[Expr, ...]:
         guards = [guard.expr for guard in self.env.guards[self.known :]]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -45,7 +46,11 @@ class At:
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.owner = getattr(function, "__self__", None)  # so that a method's module has its weights seen
+        # Tracing stands in for the tensors of submodules. It would update any other for real, so we keep copies.
+        reached = _reached(function)
+        self.reached = torch.nn.ModuleList(value for value in reached if isinstance(value, torch.nn.Module))
+        copies = [(value, value._version, value.clone()) for value in reached if _can_change(value)]
+        self.restore = lambda: [value.copy_(before) for value, version, before in copies if value._version != version]
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
@@ -53,6 +58,25 @@ class _Function(torch.nn.Module):
         with contextlib.suppress(ValueError):  # builtins have none
             forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
         self.forward = forward
+
+
+def _reached(function: Any, depth: int = 3) -> list[Any]:
+    """The values that a function names, and those that the functions among them name."""
+    found = []
+    if isinstance(function, functools.partial):
+        found = [function.func, *function.args, *function.keywords.values()]
+    elif inspect.ismethod(function):
+        found = [function.__self__]
+    elif inspect.isfunction(function) and not (function.__module__ or "").startswith("torch."):
+        with contextlib.suppress(ValueError):  # a cell that is still empty
+            names = inspect.getclosurevars(function)
+            found = pytree.tree_leaves([*names.nonlocals.values(), *names.globals.values()])
+    inner = [value for outer in found for value in _reached(outer, depth - 1)] if depth else []
+    return list({id(value): value for value in found + inner}.values())
+
+
+def _can_change(value: Any) -> bool:
+    return weights.is_storable(value) and not (value.requires_grad or value.is_inference())
 
 
 def as_module(model: Any) -> torch.nn.Module:
@@ -80,6 +104,9 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str,
             return torch.export.export(module, args, dict(kwargs), dynamic_shapes=shapes, strict=False)
     except Exception as error:  # the model's own code runs here, and may raise anything
         raise ExportError(f"torch.export could not trace the model. {type(error).__name__}: {error}") from error
+    finally:
+        if isinstance(module, _Function):
+            module.restore()
 
 
 @contextlib.contextmanager

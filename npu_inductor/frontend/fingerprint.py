@@ -161,7 +161,9 @@ class _Text:
         # Tracing turns such a float into a tensor or a constant, and tells Dynamo which in ways that we cannot replay.
         if isinstance(value, torch.SymFloat) and any(symbol.name.startswith("zf") for symbol in expr.free_symbols):
             raise Uncacheable("it takes a float that varies")
-        return f"{type(value).__name__}({self.expression(expr)})"
+        # An example's size steers tiling and threading, so sizes share a key only within a power of two.
+        example = value.node.hint if isinstance(value, torch.SymInt) and expr.is_Symbol else None
+        return f"{type(value).__name__}({self.expression(expr)}) {example and int(example).bit_length()}"
 
     def function(self, function: Any) -> str:
         if isinstance(function, torch_api.OpOverload | OpOverloadPacket):
@@ -173,6 +175,8 @@ class _Text:
         elif isinstance(function, torch_api.HigherOrderOperator):
             if function.name() in _HIGHER_ORDER or not self.is_dynamo:
                 return f"higher order {function.name()}"
+        elif any(function is builtin for builtin in (getattr, abs, round, pow, min, max, len, int, float, bool)):
+            return repr(function)
         elif callable(function) and getattr(function, "__module__", None) in _MODULES:
             code = getattr(function, "__code__", None)  # a user's wrapper may have copied the name
             if code is None or code.co_filename.startswith(_TORCH):

@@ -130,7 +130,8 @@ def _tree(spec: Any, leaves: Iterator[Any]) -> Tree:
     if spec.is_leaf():
         return _leaf(next(leaves))
     kind, context = spec.type, spec.context
-    children = tuple(_tree(spec.child(number), leaves) for number in range(spec.num_children))
+    inner = spec.children() if hasattr(spec, "children") else spec.children_specs
+    children = tuple(_tree(child, leaves) for child in inner)
     if isinstance(context, type) and issubclass(context, tuple):
         kind = context
     origin = f"{kind.__module__}:{kind.__qualname__}"

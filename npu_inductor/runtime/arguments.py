@@ -188,7 +188,8 @@ def _maker(nest: Nest) -> Callable[[Sequence[Any]], Any]:
         return lambda values: dict(zip(keys, values))
     if nest.kind == "namedtuple":
         if not isinstance(kind, type) or getattr(kind, "__match_args__", None) != keys:
-            kind = collections.namedtuple(name.rpartition(".")[2], keys, rename=True)  # type: ignore[misc]
+            define: Any = collections.namedtuple
+            kind = define(name.rpartition(".")[2], keys, rename=True)
         return getattr(kind, "_make", kind)
     if isinstance(kind, type) and torch_calls.is_container(kind):
         return lambda values: kind(**dict(zip(keys, values)))

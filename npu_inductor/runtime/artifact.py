@@ -196,7 +196,7 @@ def _data_start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
 
 
 def _read_weights(file: io.BufferedReader, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[memoryview, str]:
-    """With their hash. They are read, not mapped: a file that is overwritten later must not change a running program."""
+    """With their hash. They are read, not mapped: overwriting the file must not change a running program."""
     if member.compress_type:  # another tool has packed the archive anew
         data = _unzip(archive, member)
         packed = weights.room(len(data), data)

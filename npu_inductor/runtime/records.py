@@ -51,8 +51,12 @@ def rewrite(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {key: rewrite(item, change) for key, item in value.items()}
     if type(value).__name__ in _CLASSES:
-        return change(type(value)(**{name: rewrite(getattr(value, name), change) for name in _defaults(type(value))}))
+        return change(type(value)(**{name: rewrite(item, change) for name, item in _fields(value)}))
     return value
+
+
+def _fields(record: Any) -> list[tuple[str, Any]]:
+    return [(field.name, getattr(record, field.name)) for field in dataclasses.fields(record)]
 
 
 @functools.cache

@@ -121,6 +121,14 @@ def test_a_hit_keeps_autograds_rules(restart):
     assert work.lowered == 0
 
 
+def test_a_counter_is_no_part_of_the_key(restart):
+    norm = nn.BatchNorm1d(4)
+    for _ in range(2):
+        work = restart()
+        compiled(norm)(r(3, 4)).sum().backward()
+    assert work.lowered == 0 and norm.num_batches_tracked == 2
+
+
 def test_a_forward_alone_is_traced_again_but_not_lowered(restart):
     for _ in range(2):
         work = restart()

@@ -156,6 +156,22 @@ def test_buffers_are_updated_from_call_to_call(exported, form):
     assert_same(run(x=args[0]), model(args[0]))
 
 
+def test_what_a_function_closes_over(exported):
+    module, steps = Stateful(), torch.zeros(())
+
+    def model(x):
+        return module(x) + steps.add_(1)
+
+    run = exported(model, (r(3, 4),))
+    assert module.calls == steps == 0
+    agree(run, model, (r(3, 4),), (r(3, 4),))
+
+
+def test_a_recurrent_layer(exported):
+    model = nn.LSTM(4, 4).eval()
+    agree(exported(model, (r(3, 2, 4),)), model, (r(3, 2, 4),))
+
+
 def test_tied_weights_are_stored_once(exported):
     model, ids = Tied(), torch.tensor([[1, 999, 4]])
     run = exported(model, ids)
