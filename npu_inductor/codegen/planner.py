@@ -185,6 +185,7 @@ class _Planner:
                 step.origin.location,
                 step.reason,
                 step.in_capture,
+                argument(step.negation),
             )
         assert isinstance(step, nodes.While), step
         test, body = (self.region(inner, set(existing)) for inner in step.regions)

@@ -140,6 +140,8 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         pass  # Pinned memory keeps its address, so a graph can copy to it or from it.
     elif is_upload:
         work.upload(device, "a copy to the npu")
+    elif non_blocking and on_host.is_pinned():
+        work.count("async_downloads")
     else:
         work.host_waits(device, "a copy to the CPU")
 

@@ -24,6 +24,7 @@ class Counters:
     host_syncs: int = 0
     cpu_round_trips: int = 0
     uploads: int = 0
+    async_downloads: int = 0
 
     def __sub__(self, earlier: "Counters") -> "Counters":
         return Counters(**{name: total - getattr(earlier, name) for name, total in vars(self).items()})

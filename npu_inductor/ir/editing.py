@@ -108,5 +108,6 @@ class Twins:
         taken = {used.name for used in all_uses(program)}
         self._names = (name for number in itertools.count() if (name := f"tmp{number}") not in taken)
 
-    def of(self, buffers: Iterable[Buffer]) -> dict[Buffer, Buffer]:
+    def of(self, resources: Iterable[nodes.Resource]) -> dict[Buffer, Buffer]:
+        buffers = (resource for resource in resources if isinstance(resource, Buffer))
         return {old: replace(old, name=next(self._names)) for old in sorted(buffers, key=lambda old: old.name)}

@@ -121,6 +121,7 @@ class If:
     strategy: str = "host"
     reason: str = ""
     in_capture: str = ""  # as in `plan.If`
+    negation: View | None = None  # of the predicate, for a second conditional node
     conds: tuple[int, ...] = ()  # the entries of `Program.branches` that it stands for
 
     @property
@@ -132,7 +133,7 @@ class If:
 
     @cached_property
     def reads(self) -> frozenset[Resource]:
-        return resources(self.predicate).union(*(step.reads for step in self.then + self.otherwise))
+        return resources((self.predicate, self.negation)).union(*(step.reads for step in self.then + self.otherwise))
 
     @cached_property
     def writes(self) -> frozenset[Resource]:

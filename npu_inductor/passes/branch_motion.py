@@ -1,5 +1,6 @@
 """Moves steps into and out of branches."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -118,7 +119,7 @@ def absorb_neighbours(program: nodes.Program) -> nodes.Program | None:
     everywhere, is_barrier, twins = editing.all_uses(program), barrier_test(program), editing.Twins(program)
     moved: list[nodes.Step] = []
 
-    def feeds(kernel: Kernel, branch: nodes.If, products: frozenset[nodes.Resource]) -> bool:
+    def feeds(products: frozenset[nodes.Resource], kernel: Kernel, branch: nodes.If) -> bool:
         if kernel.inner_axes or kernel.scatters or kernel.checks or kernel.cost > _CHEAP or kernel.reads & products:
             return False
         readers = editing.uses(tuple(step for step in branch.then + branch.otherwise if isinstance(step, Kernel)))
@@ -139,10 +140,10 @@ def absorb_neighbours(program: nodes.Program) -> nodes.Program | None:
         steps = list(region)
         for branch in (step for step in region if isinstance(step, nodes.If) and not is_barrier(step)):
             position = steps.index(branch)
-            before = _nearest(branch, steps[:position][::-1], is_barrier, lambda k, b=branch: feeds(k, b, products))  # type: ignore[misc]
-            after = _nearest(branch, steps[position + 1 :], is_barrier, lambda k, b=branch: follows(k, b))  # type: ignore[misc]
+            before = _nearest(branch, steps[:position][::-1], is_barrier, functools.partial(feeds, products))
+            after = _nearest(branch, steps[position + 1 :], is_barrier, follows)
             then, otherwise = ((*before, *side, *after) for side in branch.regions)
-            steps[position] = branch.with_regions(then, editing.rename(otherwise, twins.of(editing.written(before))))  # type: ignore[arg-type]
+            steps[position] = branch.with_regions(then, editing.rename(otherwise, twins.of(editing.written(before))))
             for kernel in (*before, *after):
                 steps.remove(kernel)
                 everywhere.update(editing.uses((kernel,)))
@@ -154,12 +155,19 @@ def absorb_neighbours(program: nodes.Program) -> nodes.Program | None:
 
 
 def _nearest(
-    branch: nodes.If, steps: list[nodes.Step], is_barrier: Callable[[nodes.Step], bool], suits: Callable[[Kernel], bool]
+    branch: nodes.If,
+    steps: list[nodes.Step],
+    is_barrier: Callable[[nodes.Step], bool],
+    suits: Callable[[Kernel, nodes.If], bool],
 ) -> list[Kernel]:
     """The first of these steps, which lead away from the branch, that suits and can be moved up to it."""
     for position, step in enumerate(steps[:_REACH]):
         if is_barrier(step):
             break
-        if isinstance(step, Kernel) and step.writes.isdisjoint(nodes.resources(branch.predicate)) and suits(step):
+        if (
+            isinstance(step, Kernel)
+            and step.writes.isdisjoint(nodes.resources(branch.predicate))
+            and suits(step, branch)
+        ):
             return [] if any(editing.conflict(step, nearer) for nearer in steps[:position]) else [step]
     return []

@@ -20,6 +20,9 @@ _HOST_COST, _DEVICE_COST = 8, 48
 # Below this many elements a device's launch costs more than any arithmetic.
 _LAUNCH_BOUND, _LAUNCH_BOUND_COST = 1 << 14, 160
 
+# Selects on reductions of each other's results fuse into one kernel, whose every sweep computes all before it again.
+_LONGEST_CHAIN = 2
+
 _REASON = "it is small and safe, so one kernel computes both sides and selects"
 
 
@@ -27,16 +30,16 @@ def make_selects(program: nodes.Program, strategies: Strategies) -> nodes.Progra
     if strategies.options.branches not in ("auto", "kernel"):
         return program
     everywhere, writers, twins = editing.all_uses(program), editing.writers(program), editing.Twins(program)
-    notes = {}
+    notes, chained, on_host = {}, _chained(program), strategies.target.name == "host"
 
     def convert(region: nodes.Region) -> nodes.Region:
         steps: list[nodes.Step] = []
         for step in region:
             results = _results(step, everywhere, writers) if isinstance(step, nodes.If) else None
-            if not (isinstance(step, nodes.If) and results and _pays(step, results, strategies.target.name == "host")):
+            if not (isinstance(step, nodes.If) and results and _pays(step, results, on_host, step.conds in chained)):
                 steps.append(step)
                 continue
-            ours, theirs = (twins.of(editing.written(side)) for side in step.regions)  # type: ignore[arg-type]
+            ours, theirs = (twins.of(editing.written(side)) for side in step.regions)
             made = (*editing.rename(step.then, ours), *editing.rename(step.otherwise, theirs))
             made += tuple(_select(step, result, ours[result], theirs[result]) for result in results)
             everywhere.subtract(editing.uses((step,)))
@@ -48,6 +51,18 @@ def make_selects(program: nodes.Program, strategies: Strategies) -> nodes.Progra
         return tuple(steps)
 
     return noted(replace(program, steps=nodes.map_regions(program.steps, convert)), notes)
+
+
+def _chained(program: nodes.Program) -> set[tuple[int, ...]]:
+    """The conds whose predicates come from reductions, if there are many."""
+    reduced: set[nodes.Resource] = set()
+    found = set()
+    for step in nodes.all_steps(program.steps):
+        if isinstance(step, Kernel) and not step.outer and (step.inner_axes or step.reads & reduced):
+            reduced |= step.writes
+        elif isinstance(step, nodes.If) and nodes.resources(step.predicate) & reduced:
+            found.add(step.conds)
+    return found if len(found) > _LONGEST_CHAIN else set()
 
 
 def _results(
@@ -67,13 +82,15 @@ def _results(
     return results if in_both >= set(results) and all(writers[buffer] == own[buffer] for buffer in own) else None
 
 
-def _pays(branch: nodes.If, results: list[Buffer], on_host: bool) -> bool:
+def _pays(branch: nodes.If, results: list[Buffer], on_host: bool, chained: bool) -> bool:
     sides = [[step for step in side if isinstance(step, Kernel)] for side in branch.regions]
     kernels = sides[0] + sides[1]
     points = max(math.prod(map(sizes.hint, kernel.sizes)) for kernel in kernels)
     cost = sum(kernel.cost for kernel in kernels)
     if not on_host and points <= _LAUNCH_BOUND:
         return cost <= _LAUNCH_BOUND_COST
+    if chained:
+        return False
     ours, theirs = ({load.access.buffer: k.footprint(load.access) for k in side for load in k.loads} for side in sides)
     wasted = sum(size for buffer, size in (ours | theirs).items() if buffer in (ours.keys() ^ theirs) - branch.writes)
     stored = sum(sizes.hint(result.span) * result.dtype.itemsize for result in results)

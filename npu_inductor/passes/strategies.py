@@ -1,6 +1,5 @@
 """Decides how each branch runs: in predicated kernels, in conditional nodes of a device graph, or on the host."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,7 +7,8 @@ from npu_inductor.errors import OptionError
 from npu_inductor.ir import editing, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
 from npu_inductor.ir.index import Index
-from npu_inductor.ir.kernel import Kernel
+from npu_inductor.ir.kernel import Kernel, Store
+from npu_inductor.ir.scalar_ops import BOOL
 from npu_inductor.ir.values import Access, Load
 from npu_inductor.options import Options
 from npu_inductor.runtime import capture
@@ -77,7 +77,7 @@ class Strategies:
         return has_calls or (self.options.graphs is not False and self.has_nodes())
 
     def choose(self, program: nodes.Program) -> nodes.Program:
-        self._uses = editing.all_uses(program)
+        self._uses, self._twins = editing.all_uses(program), editing.Twins(program)
         program = replace(program, steps=self._region(program.steps))
         return noted(replace(program, has_nodes=self._probed), self._notes)
 
@@ -90,7 +90,23 @@ class Strategies:
                 steps.append(step.with_regions(*map(self._region, step.regions)))
             else:
                 steps += self._branch(step)
+                self._negate_with_predicate(steps)
         return tuple(steps)
+
+    def _negate_with_predicate(self, steps: list[nodes.Step]) -> None:
+        """If the last step is two nodes, its predicate's kernel makes the negation too, which saves a launch."""
+        branch = steps[-1] if steps else None
+        if not isinstance(branch, nodes.If) or branch.strategy != "node" or branch.negation:
+            return
+        assert isinstance(branch.predicate, View)
+        buffer = branch.predicate.buffer
+        maker = next((step for step in reversed(steps[:-1]) if buffer in step.writes), None)
+        if isinstance(maker, Kernel) and not maker.scatters and (buffer.span, buffer.dtype) == (1, BOOL):
+            access, value, _ = next(store for store in maker.stores if store.access.buffer is buffer)
+            twin = self._twins.of([buffer])[buffer]
+            stores = (*maker.stores, Store(access._replace(buffer=twin), ~value))
+            steps[steps.index(maker)] = replace(maker, stores=stores)
+            steps[-1] = replace(branch, negation=replace(branch.predicate, buffer=twin))
 
     def _branch(self, branch: nodes.If) -> nodes.Region:
         strategy, reason, in_capture = self._on_host(branch) if self.target.name == "host" else self._on_device(branch)
@@ -200,7 +216,7 @@ def _predicated(region: nodes.Region, predicate: View, holds: bool) -> nodes.Reg
         if not isinstance(step, Kernel):
             return step
         value = Load(Access(predicate.buffer, predicate.dtype, Index.constant(predicate.offset, step.rank)))
-        terms = [value if holds else ~value] + ([] if step.when is None else [step.when])
-        return replace(step, when=functools.reduce(lambda a, b: a & b, terms))
+        taken = value if holds else ~value
+        return replace(step, when=taken if step.when is None else taken & step.when)
 
     return nodes.map_regions(region, lambda steps: tuple(map(guard, steps)))

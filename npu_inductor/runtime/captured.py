@@ -93,7 +93,10 @@ class CapturingWriter(Writer):
         elif step.in_capture == "node":
             # There is no else: a cond is two nodes. The first may overwrite the predicate, so negate it beforehand.
             holds, fails = self.argument(step.predicate), f"not_{self.hold(step)}"
-            self.line(f"{fails} = {self.hold(torch.logical_not)}({holds})" if step.otherwise else "pass")
+            if step.negation:
+                fails = self.argument(step.negation)
+            elif step.otherwise:
+                self.line(f"{fails} = {self.hold(torch.logical_not)}({holds})")
             for predicate, side in ((holds, step.then), (fails, step.otherwise)):
                 if side:
                     self.line(f"recorder.open({self.hold(step)}, {predicate})")

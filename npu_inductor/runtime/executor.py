@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from npu_inductor.errors import KernelError
-from npu_inductor.runtime import native, profiling, toolchain, torch_calls, variables
+from npu_inductor.runtime import huge_pages, native, profiling, toolchain, torch_calls, variables
 from npu_inductor.runtime import plan as plans
 from npu_inductor.runtime.expressions import Expr, identifier, to_python
 
@@ -102,7 +102,8 @@ class Writer:
             if any(isinstance(step, plans.Call | plans.While) for step in plans.all_steps(plan.steps)) or self.launcher:
                 stack.enter_context(self.guarded())
             if self.on_device:
-                self.check(wait=False)
+                if plan.checks:
+                    self.line(f"{self.hold(self.launcher)}.faults.report(False)")
                 for name in prepared:
                     if name in plan.mutated:
                         self.line(f"{name}_given = {name}")
@@ -139,7 +140,8 @@ class Writer:
         if isinstance(value, plans.Variable):
             return identifier(value.name)
         if isinstance(value, plans.Strided):
-            view = f"{identifier(value.name)}, {self.sizes(value.shape)}, {self.sizes(value.strides)}, {to_python(value.offset)}"
+            layout = f"{self.sizes(value.shape)}, {self.sizes(value.strides)}, {to_python(value.offset)}"
+            view = f"{identifier(value.name)}, {layout}"
             if value.dtype:
                 return f"{self.hold(torch_calls.bit_cast)}({view}, {self.dtype(value.dtype)})"
             return f"{self.hold(torch_calls.strided)}({view})"
@@ -180,6 +182,9 @@ class Writer:
         layout = f"{self.sizes(step.shape)}, {self.sizes(step.strides)}"
         if step.device == "cpu":
             made = f"{self.hold(torch_calls.empty_on_cpu)}({layout}, {self.dtype(step.dtype)})"
+            elements = math.prod(size if isinstance(size, int) else math.inf for size in step.shape)
+            if elements * getattr(torch, step.dtype).itemsize >= huge_pages.LEAST_BYTES:
+                made = f"{self.hold(huge_pages.advise)}({made})"
         else:
             device = self.hold(torch.device(step.device))
             made = f"{self.hold(torch.empty_strided)}({layout}, dtype={self.dtype(step.dtype)}, device={device})"
@@ -252,11 +257,14 @@ class Writer:
             self.steps(step.otherwise)
 
     def _while(self, step: plans.While) -> None:
+        self.steps(step.test)
+        self._trips(step)
+
+    def _trips(self, step: plans.While) -> None:
         history = identifier(f"{step.trips}_history")
         snapshot = f"[{', '.join(f'{self.argument(view)}.clone()' for view, _ in step.history)}]"
         if step.trips:
             self.line(f"{history} = []")
-        self.steps(step.test)
         with self.block("while True:"):
             self.scalar(step.predicate, "taken")
             self.line("if not taken: break")
@@ -267,7 +275,6 @@ class Writer:
             self.line(f"{history} = {history} or [{snapshot}]")
             self.line(f"{identifier(step.trips)} = len({history})")
             for k, (_, stacked) in enumerate(step.history):
-                self.line(
-                    f"{identifier(stacked.name)} = {self.hold(torch.stack)}([trip[{k}] for trip in {history}]).contiguous()"
-                )
+                trips = f"[trip[{k}] for trip in {history}]"
+                self.line(f"{identifier(stacked.name)} = {self.hold(torch.stack)}({trips}).contiguous()")
             self.line(f"{history} = None")

@@ -171,6 +171,8 @@ class _CuttingWriter(Writer):
             self.line(f"[{held}] = {self.hold(self.cuts.memory)}.release({held})")
 
     def steps(self, steps: Iterable[plans.Step]) -> None:
+        # A loop's first test goes into the graph before it.
+        steps = [part for step in steps for part in (*getattr(step, "test", ()), step)]
         for fits, group in itertools.groupby(steps, self.cuts.fits_graph):
             run = tuple(group)
             if not fits or not any(
@@ -185,6 +187,9 @@ class _CuttingWriter(Writer):
             for step in run:
                 if isinstance(step, plans.Free):
                     self.step(step)
+
+    def _while(self, step: plans.While) -> None:
+        self._trips(step)
 
     def _call(self, step: plans.Call) -> None:
         if step.reason in ("CUSTOM_OP", "EFFECT", "DTYPE"):  # it may keep its arguments, or return views of them

@@ -140,6 +140,7 @@ class If:
     location: str = ""
     reason: str = ""
     in_capture: str = ""
+    negation: Variable | Strided | None = None  # of the predicate, if a kernel has computed that too
 
 
 @dataclass(frozen=True)

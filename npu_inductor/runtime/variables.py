@@ -23,7 +23,7 @@ def _parts(step: plans.Step) -> Iterator[Any]:
         return _leaves(plans.Computed(step.condition))
     if isinstance(step, plans.Tensor):
         return _leaves(step)
-    return _leaves([getattr(step, field, None) for field in ("args", "value", "predicate", "history")])
+    return _leaves([getattr(step, field, None) for field in ("args", "value", "predicate", "negation", "history")])
 
 
 def holders_in(nest: Any) -> list[str]:

@@ -160,6 +160,7 @@ def test_the_next_predicate_is_computed_with_the_value(target, sides):
     assert len(report.branches) == 3
     alone = [kernel for kernel in report.kernels if set(kernel.ops) <= {"aten.sum.default", "aten.gt.Scalar"}]
     assert len(alone) <= 1  # the first predicate's
+    assert target != "host" or strategies(report) == ["host"] * 3
     assert any("aten.sum.default" in kernel.ops for kernel in report.kernels if kernel not in alone)
 
 

@@ -1,0 +1,73 @@
+"""Runs compiled functions on the emulated device, and counts what a call costs there."""
+
+import copy
+
+import torch
+from torch.testing import assert_close
+from torch.utils import _pytree as pytree
+
+import npu_inductor
+from npu_inductor import emulator
+
+
+def to_npu(tree, device="npu"):
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.detach().to(device).requires_grad_(t.requires_grad), tree)
+
+
+def to_cpu(tree):
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), tree)
+
+
+def compile_it(function, dynamic=None, **options):
+    return torch.compile(function, backend="npu_inductor", fullgraph=True, dynamic=dynamic, options=options or None)
+
+
+def spent(function, *args):
+    """The result, and the counters' growth."""
+    before = emulator.counters()
+    result = function(*args)
+    return result, emulator.counters() - before
+
+
+def same(got, wanted, **tolerance):
+    assert all(leaf.is_npu for leaf in pytree.tree_leaves(got) if isinstance(leaf, torch.Tensor))
+    assert_close(to_cpu(got), to_cpu(wanted), equal_nan=True, **tolerance)
+
+
+def run(function, calls, rounds=3, **options):
+    """Makes the calls several times over, and only then holds every result against eager on the CPU.
+
+    Returns the compiled function, its report, and what each call of the last round cost.
+    """
+    reference = function
+    if isinstance(function, torch.nn.Module):
+        function = copy.deepcopy(function).npu()
+    compiled = compile_it(function, **options)
+    with npu_inductor.record() as report:
+        made = [spent(compiled, *to_npu(args)) for _ in range(rounds) for args in calls]
+    wanted = [reference(*args) for args in calls]
+    for (got, _), expected in zip(made, wanted * rounds):
+        same(got, expected)
+    return compiled, report, [cost for _, cost in made[-len(calls) :]]
+
+
+def capture(function, *args):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph, stream=torch.npu.Stream()):
+        result = function(*args)
+    return graph, result
+
+
+def cond(predicate, then, otherwise, operands=()):
+    """`torch.cond` where it is compiled. The oracle takes a plain `if`, since eager's cond compiles at every call."""
+    if torch.compiler.is_compiling():
+        return torch.cond(predicate, then, otherwise, operands)
+    return then(*operands) if predicate else otherwise(*operands)
+
+
+def while_loop(test, body, state):
+    if torch.compiler.is_compiling():
+        return torch.while_loop(test, body, state)
+    while test(*state):
+        state = body(*state)
+    return tuple(state)
