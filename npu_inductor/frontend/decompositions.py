@@ -50,6 +50,47 @@ def _embedding_backward(grad: torch.Tensor, rows: torch.Tensor, count: int, padd
     return grad.new_zeros(count, grad.shape[1]).index_add(0, rows, grad)
 
 
+def _reduced(losses: torch.Tensor, reduction: int) -> torch.Tensor:
+    return (torch.clone, torch.mean, torch.sum)[reduction](losses)
+
+
+def _rounded(number: float, like: torch.Tensor) -> torch.Tensor:
+    return torch.scalar_tensor(number, dtype=like.dtype, device=like.device)
+
+
+# Eager rounds after each step of these losses, where torch's decompositions work in fp32.
+@decomposition(aten.mse_loss.default)
+def _mse(x: torch.Tensor, target: torch.Tensor, reduction: int = 1) -> torch.Tensor:
+    error = x - target
+    return _reduced(error * error, reduction)
+
+
+@decomposition(aten.mse_loss_backward.default)
+def _mse_backward(grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int) -> torch.Tensor:
+    error = x - target
+    return _rounded(2 / torch.sym_max(x.numel(), 1) if reduction == 1 else 2, error) * error * grad
+
+
+@decomposition(aten.huber_loss.default)
+def _huber(x: torch.Tensor, target: torch.Tensor, reduction: int = 1, delta: float = 1.0) -> Any:
+    dtype = torch.result_type(x, target)
+    wide = torch.float32 if dtype == torch.float16 else dtype
+    size = (x.to(wide) - target.to(wide)).abs()
+    bend = _rounded(delta, size)
+    losses = torch.where(size < bend, 0.5 * size * size, bend * (size - 0.5 * bend))
+    return _reduced(losses.to(dtype), reduction) if delta > 0 else NotImplemented
+
+
+@decomposition(aten.smooth_l1_loss.default)
+def _smooth_l1(x: torch.Tensor, target: torch.Tensor, reduction: int = 1, beta: float = 1.0) -> Any:
+    dtype = torch.result_type(x, target)
+    wide = torch.float32 if dtype == torch.bfloat16 else dtype
+    size = (x.to(wide) - target.to(wide)).abs()
+    bend = _rounded(beta, size)
+    losses = torch.where(size < bend, 0.5 * size * size / bend, size - 0.5 * bend)
+    return _reduced(losses.to(dtype), reduction) if beta >= 0 else NotImplemented
+
+
 @decomposition(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def _max_unpool(x: torch.Tensor, places: torch.Tensor, size: list[int], *geometry: Any) -> Any:
     """torch's lets a bad index spill into the next plane, and forgets that eager keeps images channels last."""
@@ -61,8 +102,29 @@ def _max_unpool(x: torch.Tensor, places: torch.Tensor, size: list[int], *geometr
     return planes.unflatten(lead, size).clone(memory_format=layout)
 
 
-# Random ops, and ops for whose results tracing would predict other strides than eager's.
-WHILE_TRACING = {**randomness.DECOMPOSITIONS, aten.max_unpool2d.default: _max_unpool}
+def _unique_along(unique: Callable[[torch.Tensor], Any], x: torch.Tensor, dim: int | None) -> Any:
+    """Eager works with that dim outermost, and leaves its result so."""
+    if not dim or not x.dim():
+        return NotImplemented
+    values, *rest = unique(x.movedim(dim, 0))
+    return values.movedim(0, dim), *rest
+
+
+def _unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    return _unique_along(lambda rows: aten.unique_consecutive(rows, inverse, counts, 0), x, dim)
+
+
+def _unique_dim(x: torch.Tensor, dim: int, *options: bool) -> Any:
+    return _unique_along(lambda rows: aten.unique_dim(rows, 0, *options), x, dim)
+
+
+# Random ops, and ops for whose results tracing would predict other strides or shapes than eager's.
+WHILE_TRACING = {
+    **randomness.DECOMPOSITIONS,
+    aten.max_unpool2d.default: _max_unpool,
+    aten.unique_consecutive.default: _unique_consecutive,
+    aten.unique_dim.default: _unique_dim,
+}
 
 
 def _unless(differs: Callable[..., bool], *ops: Any) -> None:

@@ -1,5 +1,6 @@
 """Splits a joint graph into forward and backward: what is saved, and what is computed again."""
 
+import math
 import operator
 from typing import Any
 
@@ -7,17 +8,22 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from npu_inductor.frontend import randomness, tensors, torch_api
+from npu_inductor.frontend import numbers, randomness, tensors, torch_api
 
 aten = torch.ops.aten
+_RANGE_OPS = (aten.arange.default, aten.add.Tensor, aten.mul.Tensor, aten._to_copy.default, aten.unsqueeze.default)
 
 
 def partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """By torch's minimum cut. What draws from the generator is always saved, so checkpointing keeps just the seeds."""
     for node in joint.graph.nodes:
         _respell(node)
+        if node.target is aten._unsafe_index_put.default:
+            node.update_arg(1, fx.map_arg(node.args[1], _own_range))
         if "recompute" in node.meta and randomness.draws(node.target, node.args, node.kwargs):
             _save(node)
+    for node in numbers.from_sizes(joint.graph):  # saved, it would be a tensor that the host knows nothing of
+        node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=math.inf)
     return torch_api.min_cut(joint, inputs, **settings)
 
 
@@ -30,6 +36,19 @@ def _respell(node: fx.Node) -> None:
         order = list(range(rank))
         order[first], order[second] = order[second], order[first]  # type: ignore[call-overload]
         node.target, node.args = aten.permute.default, (base, order)
+
+
+def _own_range(node: fx.Node) -> fx.Node:
+    """A copy of the ops that compute an index from sizes alone, as upsampling does. The forward then need not save it,
+    and the backward's lowering sees what it holds."""
+    operands = [given for given in node.all_input_nodes if isinstance(given.meta.get("val"), torch.Tensor)]
+    if node.target not in _RANGE_OPS:
+        return node
+    copies = {operand: _own_range(operand) for operand in operands}
+    if any(copy is operand for operand, copy in copies.items()):
+        return node
+    with node.graph.inserting_before(node):
+        return node.graph.node_copy(node, lambda given: copies.get(given, given))
 
 
 def _save(node: fx.Node) -> None:

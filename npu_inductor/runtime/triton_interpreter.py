@@ -122,7 +122,9 @@ def _mended_builder(upstream: Any, tl: Any, ascend: bool) -> Any:
 
         def binary_op(self, left: Any, right: Any, function: Callable[..., Any]) -> Any:
             if left.dtype.scalar != tl.bfloat16:
-                return super().binary_op(left, right, function)
+                result = super().binary_op(left, right, function)
+                # Upstream labels a comparison with its operands' type, and a broadcast would then convert it to that.
+                return handle(result.data, tl.int1) if result.data.dtype == bool else result
             result = function(numbers(left), numbers(right))
             return stored(result, tl.int1 if result.dtype == bool else tl.bfloat16)
 

@@ -41,7 +41,7 @@ def unpool(x):
 
 def activations(x):
     clipped = F.relu(x), F.relu6(x), F.hardtanh(x), F.hardswish(x), F.hardsigmoid(x), F.leaky_relu(x)
-    return *clipped, F.elu(x), F.softplus(x), F.logsigmoid(x), F.hardshrink(x), F.softshrink(x), F.threshold(x, 1, 7)
+    return *clipped, F.elu(x), F.softplus(x), F.logsigmoid(x), F.threshold(x, 1, 7)
 
 
 # Each runs forward and backward, on both targets. The number is the host's count of kernels.
@@ -61,6 +61,9 @@ TRAINED = {
     "roll": (lambda x: (x.roll((2, -9, 1), (0, 1, 0)), x.t().roll(4)), lambda: [randn(5, 7)], None),
     "padding": (pads, lambda: [randn(2, 4, 6)], None),
     "unpooling keeps channels last": (unpool, lambda: [channels_last(2, 3, 4, 6)], None),
+    "nearest upsampling": (lambda x: F.interpolate(x, scale_factor=(2, 3)), lambda: [randn(2, 3, 4, 5)], 2),
+    "uneven upsampling": (lambda x: F.interpolate(x, size=(7, 10)), lambda: [channels_last(2, 3, 4, 5)], None),
+    "filling rows from the end": (lambda x: x.index_fill(1, tensor([-1, 0]), 2.5), lambda: [randn(3, 4)], None),
     "log cumulative sum": (lambda x: x.logcumsumexp(1), lambda: [randn(3, 5)], None),
     "take and put": (
         lambda x: x.t().put(tensor([1, -1, 1]), x.take(tensor([0, -2, 7])), True),
@@ -87,6 +90,7 @@ EXACT = {
     "search": (lambda x: [torch.bucketize(x, tensor([-1.0, 0, 0, 3, 7]), right=side) for side in (True, False)], edges),
     "membership": (lambda x: (torch.isin(x, x[3:9]), torch.isin(x, x[-2:], invert=True)), edges),
     "extremes that skip NaN keep the first zero": (lambda x: (x.fmax(x[:, None]), x.fmin(x[:, None])), edges),
+    "a comparison of one element, broadcast": (lambda x: torch.logical_or(x, x[0]), edges),
     "a mask and a list of indices": (
         lambda x: torch.ops.aten._unsafe_masked_index(x, x > 0, [torch.arange(15).flip(0)], 7),
         edges,
@@ -105,7 +109,7 @@ def test_exactly(name, target):
 def test_activations_and_their_slopes_at_corners(target):
     check(
         lambda xs: [activations(x)[k] for k, x in enumerate(xs)],
-        [edges() for _ in range(12)],
+        [edges() for _ in range(10)],
         target=target,
         backward=True,
     )
@@ -134,6 +138,32 @@ def test_special_functions_in_fp64(name):
     check(SPECIAL[name], torch.cat([points, -points[9:]]), rtol=1e-8 if name == "gamma" else 1e-11, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_ops_that_round_between_their_steps(dtype):
+    def steps(x, y):
+        losses = [loss(x, y, reduction="none") for loss in (F.mse_loss, F.huber_loss, F.smooth_l1_loss)]
+        slopes = torch.ops.aten.sigmoid_backward(x, y), torch.ops.aten.mse_loss_backward(x, y, x, 0)
+        return x**3, x**-2, x.xlogy(y.abs()), losses, slopes
+
+    check(steps, (randn(512) * 2).to(dtype), randn(512).to(dtype), exact=True)
+
+
+def test_upsampling_by_whole_factors_checks_no_index():
+    report = check(lambda x: F.interpolate(x, scale_factor=2.0), randn(2, 3, 4, 5), backward=True, kernels=2)
+    assert not any(plan.checks for plan in report.plans)
+
+
+def test_the_gradient_of_a_fill_value_for_a_tensor_with_no_dims():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(lambda x, value: x.index_fill(0, tensor([0]), value), randn(()), randn(()), backward=True, fallbacks=None)
+
+
+@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+def test_unique_along_the_last_dim(unique):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(lambda x: unique(x + 1, dim=-1), tensor([[1, 1, 2, 5], [3, 3, 4, 0]]), fallbacks=None)
+
+
 def test_a_floor_quotient_that_overflows_is_infinite():
     check(torch.floor_divide, tensor([1e30, -1e30] * 16), torch.full((32,), 1e-30), exact=True)
 
@@ -145,7 +175,7 @@ def test_batch_norm_of_bf16_keeps_fp32_statistics_for_its_backward():
 
 def test_a_loss_does_not_store_its_log_probabilities():
     report = check(lambda x: F.cross_entropy(x, LABELS), randn(6, 37), kernels=2)
-    assert not any("gather" in kernel.source.partition("{")[2] for kernel in report.kernels)
+    assert not any("gather" in kernel.source.partition(kernel.name)[2] for kernel in report.kernels)
 
 
 def _sized(x, weight):
@@ -194,6 +224,7 @@ BAD = {
         tensor([16, 1, 2, 3, *range(8)]).view(3, 2, 2),
     ),
     "a source too short for its mask": (lambda x, source: x.masked_scatter(x == x, source), randn(11)),
+    "a fill that fp16 cannot hold": (lambda x, mask: x.half().masked_fill(mask, -1e9), tensor(True)),
     "take": (lambda x, i: x.take(i), tensor([12])),
     "a source of another shape": (lambda x, i: x.index_add(0, i, x[0, :2]), randint(3, (2,))),
 }

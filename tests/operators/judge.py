@@ -165,15 +165,28 @@ def difference(name, call, got, wanted):
     return None
 
 
+def _either_loop(call, got, wanted):
+    """At the edges eager's vector and scalar loops disagree, as on maximum(0.0, -0.0). Both answers are eager's."""
+    spaced = [torch.stack([tensor, tensor], -1)[..., 0] for tensor in call.tensors]
+    for mine, theirs, scalar in zip(got["result"], wanted["result"], pytree.tree_leaves(call.function(*spaced))):
+        if theirs.is_floating_point() and (mine.dtype, mine.shape) == (theirs.dtype, theirs.shape):
+            theirs.copy_(scalar.where((mine == scalar) & (mine.signbit() == scalar.signbit()), theirs))
+
+
 def _attempt(name, call, target):
     """The verdict, its detail, and the ops that ran eagerly."""
+    if any(tensor.layout != torch.strided for tensor in call.tensors):
+        return "excluded", "Dynamo takes no sparse tensors", set()
     try:
         wanted = observe(call, call.function)
     except Exception:
         return "excluded", "eager raises", set()
     compiler = Compiler(target)
     try:
-        found = difference(name, call, observe(call, compiler.wrap(call)), wanted)
+        got = observe(call, compiler.wrap(call))
+        if call.label.startswith("edges"):
+            _either_loop(call, got, wanted)
+        found = difference(name, call, got, wanted)
     except Random:
         return "excluded", "it draws random numbers", set()
     except Exception:

@@ -10,19 +10,21 @@ import faulthandler
 import json
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from . import samples, table
+from . import judge, samples, table
 
 ROOT = Path(__file__).parents[2]
-_SECONDS_FOR_ONE = 300
+_SECONDS_FOR_ONE = 300  # of CPU time, after which the worker is killed
 
 
 def read(log):
@@ -37,18 +39,16 @@ def _append(log, job, row):
 
 
 def _work(jobs, log, arguments, progress):
-    from .judge import FAILURES, judge
-
     faulthandler.enable()
     torch.set_num_threads(1)
     for job in jobs:
-        signal.alarm(_SECONDS_FOR_ONE)
+        signal.setitimer(signal.ITIMER_PROF, _SECONDS_FOR_ONE)
         start = time.monotonic()
-        row = judge(*job, arguments.samples, arguments.seed)
+        row = judge.judge(*job, arguments.samples, arguments.seed)
         settings = {"asked": arguments.samples, "seed": arguments.seed, "optimise": arguments.optimise}
         _append(log, job, {**row, **settings, "seconds": round(time.monotonic() - start, 2)})
         os.write(progress, b".")
-        if row["verdict"] in FAILURES:
+        if table.failed(row):
             print(*job, row["verdict"], *row["details"], sep="\n  ", flush=True)
 
 
@@ -105,13 +105,14 @@ def main(argv=None):
     if arguments.fresh:
         log.unlink(missing_ok=True)
     done = {job for job, row in read(log).items() if not (arguments.retry and table.failed(row))}
-    names = arguments.ops or samples.OPS
+    # Shuffled, so that a run which is stopped early is a fair sample.
+    names = arguments.ops or random.Random(0).sample(sorted(samples.OPS), len(samples.OPS))
     jobs = [(name, dtype, target) for dtype in arguments.dtypes for target in arguments.targets for name in names]
+    settings = {"NPU_INDUCTOR_VERIFY": "1"}
     if arguments.optimise != "2":  # the last -O counts
-        os.environ["CXX"] = f"""sh -c 'exec {os.environ.get("CXX", "g++")} "$@" -O{arguments.optimise}' c++"""
-    with tempfile.TemporaryDirectory() as cache:
+        settings["CXX"] = f"""sh -c 'exec {os.environ.get("CXX", "g++")} "$@" -O{arguments.optimise}' c++"""
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, settings):
         os.environ.setdefault("NPU_INDUCTOR_CACHE_DIR", cache)
-        os.environ["NPU_INDUCTOR_VERIFY"] = "1"
         run_in_parallel([job for job in jobs if arguments.ops or job not in done], log, arguments)
     rows = read(log)
     arguments.table.write_text(table.render(rows))

@@ -25,12 +25,13 @@ attention count as compiled, also as library calls. A target and dtype with no r
 
 - For each entry and dtype a seeded draw takes up to the stated number of the database's samples, of at most 20,000
   elements. Elementwise ops get one more: zeros of both signs, infinities, NaN and the ends of the range, in all pairs.
+  There eager's vector and scalar loops can disagree, as on `maximum(0.0, -0.0)`, and either answer counts.
 - AOTAutograd traces them with static shapes, with a backward wherever the entry has one. Dynamo is not involved.
 - Results, gradients, arguments afterwards, dtypes, aliasing, and the results' strides and signs of zeros must be
   eager's. Integers must be equal. Floats must be within `torch.testing`'s default tolerance of eager's. Failing that,
   they must be within that tolerance, plus twice eager's own largest error, of eager's result in fp64.
-- A sample is left out if eager raises, if AOTAutograd cannot trace it (as when a size depends on the data), if it draws
-  random numbers, or if `aot_eager` also differs from eager.
+- A sample is left out if it is sparse, if eager raises, if AOTAutograd cannot trace it, if it draws random
+  numbers, or if `aot_eager` also differs from eager.
 - *dynamic* is fp32 traced with every size symbolic, and run at the size that it was traced with.
 - *errors* are the database's calls that must raise, where tracing lets them through and `aot_eager` raises.
 - *host* builds and runs the C++ kernels. *ascend* runs the Ascend kernels in Triton's interpreter, not on an NPU, for

@@ -61,6 +61,7 @@ def test_a_sweep_survives_a_dead_worker_and_resumes(tmp_path, monkeypatch):
     log, page = tmp_path / "log", tmp_path / "page"
     for _ in range(2):
         assert sweep.main(["--targets", "host", "--dtypes", "float32", "--log", str(log), "--table", str(page)]) == 1
-    assert [row["verdict"] for row in map(json.loads, log.read_text().splitlines())] == ["right", "crash", "right"]
+    verdicts = sorted((row["op"], row["verdict"]) for row in map(json.loads, log.read_text().splitlines()))
+    assert verdicts == [("abs", "right"), ("add", "crash"), ("mul", "right")]
     assert "| `add` | **crash** |" in page.read_text()
     assert "| 2 (67%) |" in table.summary(sweep.read(log))

@@ -19,6 +19,7 @@ from npu_inductor.frontend.lowerings import (  # noqa: F401
     scans,
     scatter,
     special,
+    upsampling,
 )
 from npu_inductor.frontend.lowerings.registry import LIBRARY, find_lowering
 

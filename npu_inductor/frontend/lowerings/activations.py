@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from npu_inductor.frontend.builder import Builder
 from npu_inductor.frontend.lowerings.pointwise import clamp, each, elementwise, precise
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.values import Value, op, where
+from npu_inductor.ir.scalar_ops import STORAGE
+from npu_inductor.ir.values import Value, cast, op, where
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -51,9 +54,11 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + op("exp", -x))
 
 
-@_activation("sigmoid_backward", tensors=2)
-def sigmoid_backward(grad: Value, y: Value) -> Value:
-    return grad * (1 - y) * y
+@lowering("sigmoid_backward")
+def sigmoid_backward(b: Builder, grad: View, y: View) -> View:
+    # Eager rounds after each step in fp16, but not in bf16.
+    step = b.out.dtype if b.out.dtype == torch.float16 else STORAGE[b.out.dtype][0]
+    return elementwise(b, lambda g, v: cast(g * cast(1 - v, step), step) * v, grad, y)
 
 
 @_activation("tanh_backward", tensors=2)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from npu_inductor.frontend.builder import Builder
-from npu_inductor.frontend.lowerings.pointwise import each
+from npu_inductor.frontend.lowerings.pointwise import each, require_fit
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import View
@@ -33,8 +33,15 @@ def ones(b: Builder, *args: Any, **options: Any) -> View:
     return _filled(b, 1, options)
 
 
-@lowering("full", "full_like", "new_full", "fill", "prims.fill", "scalar_tensor", "prims.scalar_tensor")
+@lowering("scalar_tensor", "prims.scalar_tensor")
+def scalar_tensor(b: Builder, value: Scalar, **options: Any) -> View:
+    return _filled(b, value, options)
+
+
+@lowering("full", "full_like", "new_full", "fill", "prims.fill")
 def full(b: Builder, *args: Any, **options: Any) -> View:
+    if b.out.shape:  # with no dims, eager mostly lets the value overflow
+        require_fit(args[-1], b.out.dtype)
     return _filled(b, args[-1], options)
 
 

@@ -95,13 +95,15 @@ def gather(b: Builder, x: View, dim: int, index: View, *, sparse_grad: bool = Fa
     return _pick(b, x, Indexed.along(x, dim, index))
 
 
-@lowering("index.Tensor", "_unsafe_index")
+@lowering("index.Tensor")
 def index(b: Builder, x: View, indices: Sequence[View | None]) -> View:
     return _pick(b, x, Indexed.advanced(x, indices))
 
 
 @lowering("index_select")
 def index_select(b: Builder, x: View, dim: int, index: View) -> View:
+    if not x.rank and index.numel != 1:
+        raise Unsupported(Reason.ARGUMENTS, "a tensor with no dims, and what may be several indices")
     return _pick(b, x, Indexed.rows(x, dim, index))
 
 

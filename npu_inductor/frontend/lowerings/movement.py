@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from npu_inductor.frontend import views
 from npu_inductor.frontend.builder import Builder, Layout, Loop
-from npu_inductor.frontend.lowerings.pointwise import each
+from npu_inductor.frontend.lowerings.pointwise import each, require_fit
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import View
@@ -39,6 +39,8 @@ def cat(b: Builder, parts: Sequence[View], dim: int = 0) -> View:
 
 @lowering("constant_pad_nd")
 def constant_pad(b: Builder, x: View, pad: Sequence[Size], value: Scalar = 0) -> View:
+    require_fit(value, x.dtype)
+
     def compute(at: Loop) -> Value:
         source, inside = x, []
         for pair in range(len(pad) // 2):

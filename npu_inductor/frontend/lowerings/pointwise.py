@@ -58,6 +58,20 @@ def precise(at: Loop, scalar: Operand, dtype: torch.dtype) -> Value:
     return at.read(scalar, STORAGE[dtype][0] if dtype.is_floating_point else dtype)
 
 
+def require_fit(scalar: Operand, dtype: torch.dtype) -> None:
+    """Eager raises on a fill value or a bound that the type cannot hold, such as -1e9 in fp16. Let it."""
+    if not isinstance(scalar, int | float) or dtype == BOOL:
+        return
+    if dtype.is_floating_point:
+        fits = not math.isfinite(scalar) or abs(scalar) <= torch.finfo(dtype).max
+    else:
+        limits = torch.iinfo(dtype)
+        wraps = isinstance(scalar, int) and not dtype.is_signed
+        fits = (-limits.max if wraps else limits.min) <= scalar <= limits.max
+    if not fits:
+        raise Unsupported(Reason.ARGUMENTS, f"{scalar} does not fit {dtype}")
+
+
 def _second(at: Loop, operand: Operand, dtype: torch.dtype) -> Value:
     single = not isinstance(operand, View) or not operand.index.axes
     return precise(at, operand, dtype) if single else at.read(operand, dtype)
@@ -247,6 +261,9 @@ def power(b: Builder, base: Operand, exponent: Operand) -> View:
     number = isinstance(exponent, int | float)
     if b.out.dtype == BOOL or (number and exponent < 0 and not b.out.dtype.is_floating_point):
         raise Unsupported(Reason.ARGUMENTS, "a power of bools, or a negative power of integers")
+    if number and exponent in (3, -2) and b.out.dtype == torch.bfloat16:  # eager rounds the square
+        finish = Value.__mul__ if exponent == 3 else lambda square, x: 1 / square
+        return elementwise(b, lambda x: finish(cast(x * x, torch.bfloat16), x), base)
     if number and exponent in _POWERS:
         return elementwise(b, _POWERS[exponent], base)
     return elementwise(b, functools.partial(op, "pow"), base, exponent)
@@ -259,6 +276,7 @@ def select(b: Builder, condition: View, x: Operand, y: Operand) -> View:
 
 @lowering("masked_fill")
 def masked_fill(b: Builder, x: View, mask: View, value: Operand) -> View:
+    require_fit(value, x.dtype)
     return select(b, mask, value, x)
 
 
@@ -268,6 +286,7 @@ def clamp(b: Builder, x: View, min: Operand = None, max: Operand = None) -> View
         value = at.read(x, b.out.dtype)
         for bound, beyond, name in ((min, "lt", "maximum"), (max, "gt", "minimum")):
             if bound is not None:
+                require_fit(bound, b.out.dtype)
                 limit = at.read(bound, b.out.dtype)
                 ordinary = isinstance(bound, int | float) and not math.isnan(bound) and value.dtype != BOOL
                 value = where(op(beyond, value, limit), limit, value) if ordinary else combine(name, value, limit)
@@ -289,6 +308,15 @@ def addcmul(b: Builder, x: View, y: View, z: View, *, value: Operand = 1) -> Vie
 def addcdiv(b: Builder, x: View, y: View, z: View, *, value: Operand = 1) -> View:
     dtype = b.out.dtype
     return each(b, lambda at: at.read(x, dtype) + precise(at, value, dtype) * at.read(y, dtype) / at.read(z, dtype))
+
+
+@lowering("xlogy")
+def xlogy(b: Builder, x: Operand, y: Operand) -> View:
+    def compute(factor: Value, argument: Value) -> Value:
+        product = where(factor.eq(0), 0, factor * cast(op("log", argument), b.out.dtype))
+        return where(is_nan(argument), math.nan, product)
+
+    return elementwise(b, compute, x, y)
 
 
 @lowering("lerp")

@@ -9,7 +9,7 @@ import torch
 from npu_inductor.frontend.builder import Builder
 from npu_inductor.frontend.lowerings.indexing import Indexed
 from npu_inductor.frontend.lowerings.movement import flattened
-from npu_inductor.frontend.lowerings.pointwise import combine, combiner_for, each
+from npu_inductor.frontend.lowerings.pointwise import combine, combiner_for, each, require_fit
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import View
@@ -91,6 +91,7 @@ def _corner(source: View | Scalar, index: View) -> View | Scalar:
 
 @lowering("scatter")
 def scatter(b: Builder, x: View, dim: int, index: View, source: View | Scalar, *, reduce: str | None = None) -> View:
+    require_fit(source, x.dtype)
     combiner = _COMBINERS[reduce] if reduce else None
     return _write(b, b.copy(b.result(), x), Indexed.along(x, dim, index), _corner(source, index), combiner)
 
@@ -139,7 +140,18 @@ def index_copy(b: Builder, x: View, dim: int, index: View, source: View) -> View
     return _write(b, b.copy(b.result(), x), _rows(b, x, dim, index, source), source, None)
 
 
-@lowering("index_put", "_unsafe_index_put", "_index_put_impl")
+@lowering("index_fill")
+def index_fill(b: Builder, x: View, dim: int, index: View, value: View | Scalar) -> View:
+    """Alone among its kin, it takes negative indices."""
+    require_fit(value, x.dtype)
+    if index.rank > 1 or index.dtype != I64 or (isinstance(value, View) and value.rank):
+        raise Unsupported(Reason.ARGUMENTS, "operands that eager refuses")
+    indexed = Indexed.rows(x, dim, index)
+    indexed.wrap = True
+    return _write(b, b.copy(b.result(), x), indexed, value, None)
+
+
+@lowering("index_put", "_index_put_impl")
 def index_put(
     b: Builder, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False, *unsafe: Any
 ) -> View:
