@@ -93,10 +93,8 @@ class EagerRun:
             if not tensors.leaves(self.run(test.graph, (*state, *extra), path, (*trips, trip)))[0]:
                 break
             state = self.run(body.graph, (*state, *extra), path, (*trips, trip))
-            if stack:
-                history.append(state)
-            else:
-                self._keep(path, (*trips, trip), state)
+            history += [state] if stack else []
+            self._keep(path, (*trips, trip), state)
         return [torch.stack(parts) for parts in zip(*history or [state])] if stack else state
 
 

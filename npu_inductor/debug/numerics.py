@@ -151,7 +151,8 @@ class _Check:
             theirs = self._value(self.eager, buffer)
             if theirs is None or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
                 continue
-            if buffer not in self.drawn and not all(isinstance(draft.step, nodes.Call) for draft in drafts):
+            is_our_work = any(draft.sources or not isinstance(draft.step, nodes.Call) for draft in drafts)
+            if is_our_work and buffer not in self.drawn:
                 self._compare(buffer, ours, theirs, drafts)
             if all(stride or size == 1 for size, stride in zip(ours.shape, ours.stride())):
                 ours.detach().copy_(theirs)
@@ -179,7 +180,7 @@ class _Check:
             draft for draft in drafts if repr(draft.value[index].item()) == repr(ours[index].item())
         )
         entry = self.checked.entries[step]
-        kernel = " then ".join(entry.kernels) or f"the {entry.kind}"
+        kernel = " then ".join(entry.kernels) or entry.ops[0]
         lines = [
             f"{kernel} differs from eager in {int(excess.count_nonzero())} of {excess.numel()} elements"
             + (f", on trip {self.trips[-1] + 1} of its loop." if self.trips else "."),

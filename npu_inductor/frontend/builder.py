@@ -67,6 +67,7 @@ class Builder:
         self.origin = Origin("")
         self.path: list[torch.fx.Node] = []  # the node being lowered, after the control flow around it
         self.meanings: dict[Buffer, nodes.Meaning] = {}
+        self.named: dict[View, nodes.Meaning] = {}  # views too, for the copies that are made of them
         self.eager_launches = 0
         self._numbers = itertools.count()
 

@@ -104,6 +104,8 @@ def while_loop(
                 g.scope.bind(wanted, result, again=True)
         return tuple(results)
     g.scope.bind(traced[0].shape[0], trips := b.symbol(int, 1), again=True)
+    if b.options.check_numerics:  # the node's own value is the history, so nothing else gives the state a meaning
+        b.meanings.update((held.buffer, nodes.Meaning(held, tuple(b.path), part)) for part, held in enumerate(state))
     history = tuple((held, b.new(held.dtype, (trips, *held.shape)).buffer) for held in state)
     b.steps.append(nodes.While(tuple(test_steps), predicate, tuple(body_steps), origin, history, trips))
     return tuple(buffer.whole for _, buffer in history)

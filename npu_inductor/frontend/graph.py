@@ -86,8 +86,10 @@ class GraphLowering:
         if b.options.check_numerics:
             written = frozenset[nodes.Resource]().union(*(step.writes for step in b.steps[mark:]))
             for part, view in enumerate(tensors.leaves(value)):
-                if isinstance(view, View) and view.buffer in written:
-                    b.meanings[view.buffer] = nodes.Meaning(view, tuple(b.path), part)
+                if isinstance(view, View):
+                    b.named[view] = nodes.Meaning(view, tuple(b.path), part)
+                    if view.buffer in written:
+                        b.meanings[view.buffer] = b.named[view]
         b.path.pop()
         return value
 

@@ -110,6 +110,8 @@ def conform(b: Builder, scope: Scope, value: Any, traced: Any) -> Any:
     if wanted.describes(value):
         return View(value.buffer, value.dtype, value.shape, wanted.strides, value.offset)
     whole = target = b.new(value.dtype, value.shape, wanted.strides)
+    if b.named and value in b.named:
+        b.meanings[whole.buffer] = b.named[value]._replace(view=whole)
     for dim, stride in enumerate(wanted.strides):
         if stride == 0:
             target, value = (view.narrow(dim, 0, sizes.apply("min", view.shape[dim], 1)) for view in (target, value))

@@ -13,6 +13,7 @@ from npu_inductor.errors import NumericsError
 from npu_inductor.frontend import builder
 
 TARGETS = ("host", "ascend")
+WEIGHT = torch.ones((), requires_grad=True)
 ran = []
 
 
@@ -63,6 +64,14 @@ def in_one_piece(x):
     return torch.cat([x.exp(), middle, x[:5] * 2])
 
 
+def in_a_result_that_changes_layout(x):
+    return F.conv2d(x.expand(1, 16, 8, 8).contiguous(), torch.ones(16, 16, 1, 1)).sin()
+
+
+def in_a_loop_with_gradients(x):
+    return in_a_loop(x * WEIGHT)
+
+
 def in_place(x):
     x.sin_()
 
@@ -75,7 +84,8 @@ def after_dropout(x):
     ("function", "target"),
     [(function, target) for function in (between_matmuls, in_a_branch, in_a_loop) for target in TARGETS]
     + [(between_matmuls, "cuda"), (in_the_first_branch, "ascend")]
-    + [(function, "host") for function in (in_one_piece, in_place, after_dropout)],
+    + [(function, "host") for function in (in_one_piece, in_place, after_dropout)]
+    + [(function, "host") for function in (in_a_result_that_changes_layout, in_a_loop_with_gradients)],
 )
 def test_a_wrong_kernel_is_named_and_reproduced(function, target, plant, capsys):
     plant("sin(", "cos(")
