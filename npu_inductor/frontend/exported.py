@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,14 +17,15 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from npu_inductor.errors import ExportError
-from npu_inductor.frontend import decompositions
+from npu_inductor.frontend import decompositions, torch_api
 from npu_inductor.runtime import weights
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_SIZE_OPS = (torch.ops.aten.sym_size.int, operator.add, operator.sub, operator.mul, operator.floordiv)
 
 
 @dataclasses.dataclass
@@ -153,6 +155,7 @@ def _retrace(program: ExportedProgram, mode: Any) -> Traced:
         raise ExportError("the model changes the shape or strides of an argument or buffer in place")
     if facts.num_mutated_inp_runtime_indices:
         raise ExportError("the model updates an argument or buffer in a way that only autograd can replay")
+    _drop_assumed_floors(functional, mode.shape_env)
     written = {position for position, given in enumerate(facts.input_info) if given.mutates_data}
     _refuse_overlaps(named, written)
     tokens = len(facts.tokens)  # they order effects, and come before all other inputs and outputs
@@ -222,6 +225,35 @@ def _functionalize(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphM
         keep_inference_input_mutations=True,
     )
     return found[0]
+
+
+def _drop_assumed_floors(module: fx.GraphModule, env: ShapeEnv) -> None:
+    """Tracing takes a size to be at least 2, and asserts that of a cond's results. The declared range may be wider."""
+
+    def is_given(node: fx.Node) -> bool:
+        """Whether it is computed from the arguments' sizes alone."""
+        if node.op == "placeholder":
+            return not free_unbacked_symbols(node.meta.get("val"))
+        return (
+            isinstance(node.meta.get("val"), torch.SymInt)
+            and node.target in _SIZE_OPS
+            and all(map(is_given, node.all_input_nodes))
+        )
+
+    def is_merged(node: Any) -> bool:
+        result = node.args[0] if node.target is torch.ops.aten.sym_size.int else None
+        return result is not None and any(made.target is torch.ops.higher_order.cond for made in result.all_input_nodes)
+
+    for graph in (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)):
+        for check in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+            condition = check.args[0]
+            if getattr(condition, "target", None) is not operator.ge:
+                continue
+            size, floor = condition.args
+            if isinstance(size, fx.Node) and isinstance(floor, int):
+                follows = is_given(size) and env.bound_sympy(torch_api.expression(size.meta["val"])).lower >= floor
+                if follows or (floor == 2 and is_merged(size)):
+                    graph.erase_node(check)
 
 
 def _refuse_overlaps(named: dict[int, tuple[str, torch.Tensor]], written: set[int]) -> None:

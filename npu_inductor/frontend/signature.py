@@ -46,6 +46,7 @@ def dynamic_sizes(program: ExportedProgram, traced: Traced, shapes: Any) -> dict
     declared = [leaf for leaf in pytree.tree_leaves(shapes) if hasattr(leaf, "min")]
     # Tracing gives 2 as the least of a size that has no declared range. That is no promise of the user's.
     two_is_meant = not declared or any(getattr(leaf, "root", leaf).min == 2 for leaf in declared)
+    undeclared = int(any(leaf.min == 1 for leaf in declared if not isinstance(leaf, torch.export.Dim)))
     dims = [
         (torch_api.expression(size), position, dim)
         for position, value in enumerate(kept_inputs(traced).values())
@@ -63,7 +64,7 @@ def dynamic_sizes(program: ExportedProgram, traced: Traced, shapes: Any) -> dict
         least, most = (float(bound) for bound in (stated.lower, stated.upper))
         lower = -((int(offset) - int(max(least, -(2**63)))) // int(factor))
         upper = (int(most) - int(offset)) // int(factor) if math.isfinite(most) else None
-        lower = 1 if lower == 2 and not two_is_meant else lower
+        lower = undeclared if lower == 2 and not two_is_meant else lower
         found[symbol] = Size(symbol.name, position, dim, lower, upper, int(factor), int(offset))
     return found
 

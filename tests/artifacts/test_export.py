@@ -156,6 +156,16 @@ def test_buffers_are_updated_from_call_to_call(exported, form):
     assert_same(run(x=args[0]), model(args[0]))
 
 
+def test_a_branch_does_not_narrow_the_range(exported):
+    def model(x, weight):
+        guess = torch.nn.functional.linear(x, weight)
+        same = torch.cond(x.sum() > 0, lambda: guess.clone(), lambda: x.cos())
+        return same, torch.cond(x.sum() > 0, lambda: guess.clone(), lambda: torch.cat([x, x]))
+
+    run = exported(model, (r(3, 4), r(4, 4)), dynamic_shapes=({0: BATCH}, None), options={"target": "ascend"})
+    agree(run, model, *((sign * r(rows, 4).abs(), r(4, 4)) for sign in (1, -1) for rows in (0, 1, 5)))
+
+
 def test_what_a_function_closes_over(exported):
     module, steps = Stateful(), torch.zeros(())
 
