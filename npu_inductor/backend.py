@@ -41,5 +41,5 @@ def backend(
 
 def register() -> None:
     """Make `backend="npu"` mean this compiler, also where torch_npu has taken that name for its own."""
-    ascend.forestall_torchair(backend)
+    ascend.claim_backend(backend)
     tracing.take_name("npu", backend)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import sys
 import threading
 from typing import Any
@@ -41,6 +42,7 @@ def install(soc: str, cann_version: str, conditional_nodes: bool | None) -> None
         shim.library()  # A failed build leaves torch as it was.
         machine.become(wanted)
         _create_device()
+        os.environ.setdefault("NPU_INDUCTOR_AUTOTUNE", "0")  # Tiles timed here would be cached for a real card.
     _log.warning(
         'npu_inductor: the device "npu" is an emulator on the CPU (%s, CANN %s). Its timings say nothing of a card.',
         wanted.soc,

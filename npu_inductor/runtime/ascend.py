@@ -39,6 +39,7 @@ def is_available() -> bool:
 
 
 def is_emulated() -> bool:
+    """For labelling what is shown to users. Nothing that compiles or runs may depend on it."""
     return getattr(_torch_npu(), "__version__", "").endswith("+emulator")
 
 
@@ -61,7 +62,7 @@ def cann_version() -> str | None:
     ask = getattr(getattr(_npu(), "utils", None), "get_cann_version", None)
     if ask and (version := ask()):
         return version
-    if is_emulated() or not (home := os.environ.get("ASCEND_HOME_PATH")):
+    if not (home := os.environ.get("ASCEND_HOME_PATH")):
         return None
     places = [
         ("ascend_*_install.info", r"^version\s*=\s*(\S+)"),
@@ -136,9 +137,3 @@ def build(
             compiled[programs, 1, 1](*args, *tail, stream=stream(index))
 
     return launch
-
-
-def forestall_torchair(backend: Any) -> None:
-    """torch_npu starts torchair at the mere name "npu", unless it already holds a backend for that name."""
-    if (dynamo := getattr(_torch_npu(), "dynamo", None)) is not None:
-        dynamo._global_npu_backend["npu"] = backend

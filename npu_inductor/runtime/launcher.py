@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -93,7 +94,7 @@ class _Kernel:
             args.append(self.launcher.faults.word())
         if self.built is None:
             self.built = self._build()
-        if self.untuned and self.launcher.on_hardware and not self.launcher.is_capturing():
+        if self.untuned and self.launcher.tunes and not self.launcher.is_capturing():
             self.untuned, self.built = False, self._tune(self.built, args)
         run, constants = self.built
         run(self._programs(constants, args), args)
@@ -179,7 +180,7 @@ class _Faults:
 class Launcher:
     def __init__(self, plan: plans.Plan) -> None:
         self.plan, self.device = plan, torch.device(plan.device)
-        self.on_hardware = self.device.type == "cuda" or (self.device.type == "npu" and not ascend.is_emulated())
+        self.tunes = self.device.type != "cpu" and os.environ.get("NPU_INDUCTOR_AUTOTUNE") != "0"
         self.on_failure: Callable[[InternalError], None] = _without_repro
         self._kernels = {spec.name: _Kernel(spec, self) for spec in plan.kernels + plan.alternatives}
         self._faults = _Faults(plan.checks, self) if plan.checks else None

@@ -69,7 +69,7 @@ def test_tiles_are_timed_once_outside_a_capture_and_never_in_place(builds, monke
 
     def on_hardware():
         launcher = Launcher(pure)
-        launcher.on_hardware = True
+        launcher.tunes = True
         return launcher.bind(next(step for step in pure.steps if isinstance(step, plans.Launch)))
 
     x, out, launch = randn(100_001), torch.empty(100_001), on_hardware()

@@ -16,7 +16,6 @@ def compiled(function):
     return torch.compile(function, backend="npu_inductor", fullgraph=True)
 
 
-@pytest.mark.xfail(strict=True, reason="the emulator counts a non-blocking copy to pinned memory as a host sync")
 def test_checking_indices_costs_no_host_sync():
     fast, table, rows = compiled(lookup), torch.randn(5, 40).npu(), torch.tensor([4, 0]).npu()
     fast(table, rows)
