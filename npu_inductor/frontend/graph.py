@@ -35,7 +35,9 @@ _IGNORED = (
 )
 
 
-def lower(module: fx.GraphModule, target: Target, options: Options, frozen: Mapping[int, torch.Tensor]) -> nodes.Program:
+def lower(
+    module: fx.GraphModule, target: Target, options: Options, frozen: Mapping[int, torch.Tensor]
+) -> nodes.Program:
     """Every node of the graph must carry its traced value. The inputs at the `frozen` positions become constants."""
     b = Builder(target, options)
     scope = Scope(b.symbol)
@@ -53,7 +55,16 @@ def lower(module: fx.GraphModule, target: Target, options: Options, frozen: Mapp
     b.origin = Origin("output")
     returned = tensors.leaves(_traced(module.graph.output_node().args[0]))
     outputs = tuple(tensors.conform(b, scope, value, wanted) for value, wanted in zip(values, returned))
-    return nodes.Program(inputs, tuple(b.bindings), tuple(b.steps), outputs, b.constants, b.meanings, b.eager_launches, reads_storage=b.reads_storage)
+    return nodes.Program(
+        inputs,
+        tuple(b.bindings),
+        tuple(b.steps),
+        outputs,
+        b.constants,
+        b.meanings,
+        b.eager_launches,
+        reads_storage=b.reads_storage,
+    )
 
 
 class GraphLowering:
