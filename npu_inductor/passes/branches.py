@@ -147,7 +147,7 @@ def _merge_conds(program: nodes.Program) -> nodes.Program:
             return None
         if between and any(map(is_barrier, [first, *between, second])):
             return None
-        ahead, dependent = [], list[nodes.Step]()
+        ahead, dependent = list[nodes.Step](), list[nodes.Step]()
         for step in between:
             waits = any(editing.conflict(step, earlier) for earlier in (first, *dependent))
             (dependent if waits else ahead).append(step)

@@ -17,7 +17,7 @@ from npu_inductor.targets.ascend import NODES_CANN, AscendTarget
 from npu_inductor.targets.base import Target
 
 _NOT_CAPTURABLE = ("aten.bernoulli", "aten.randperm", "aten.multinomial", "aten.scatter_reduce")
-_WITH_OUT = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
+_WITH_OUT = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm", "matmul")}
 
 Notes = Mapping[tuple[int, ...], tuple[str, str]]
 
