@@ -1,8 +1,9 @@
-"""How our share of compile time and memory grows with the graph: python -m benchmarks.scaling [NODES ...]
+"""How our share of compile time and memory grows with the graph: python -m benchmarks.scaling [--no-build] [NODES ...]
 
 Each size runs in a fresh process with an empty cache. Times are CPU seconds, so other load matters little.
 """
 
+import argparse
 import json
 import os
 import resource
@@ -29,7 +30,7 @@ def chain(blocks: int, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def measure(nodes: int) -> dict[str, float]:
+def measure(nodes: int, build: bool) -> dict[str, float]:
     def megabytes() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
@@ -38,24 +39,36 @@ def measure(nodes: int) -> dict[str, float]:
     memory, start = megabytes(), time.process_time()
     plan, constants = pipeline.compile_graph(graph, Options())
     compiled = time.process_time()
-    function = Executable(plan, constants).function()
-    torch.testing.assert_close(function(*args), graph(*args), rtol=1e-2, atol=1e-2)
+    if build:
+        torch.testing.assert_close(Executable(plan, constants).function()(*args), graph(*args), rtol=1e-2, atol=1e-2)
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return {
         "nodes": len(graph.graph.nodes),
         "kernels": len(plan.kernels),
         "compiler, s": compiled - start,
-        "C++ build, s": children.ru_utime + children.ru_stime,
+        **({"C++ build, s": children.ru_utime + children.ru_stime} if build else {}),
         "added peak, MB": megabytes() - memory,
     }
 
 
-def main(arguments: list[str]) -> None:
-    if arguments[:1] == ["--one"]:
-        return print(json.dumps(measure(int(arguments[1]))))
-    for position, nodes in enumerate(arguments or ["500", "5000"]):
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nodes", type=int, nargs="*", default=[500, 5000])
+    parser.add_argument("--no-build", action="store_true", help="stop at the C++ source")
+    parser.add_argument("--here", action="store_true", help="measure one size in this process, and print JSON")
+    args = parser.parse_args()
+    if args.here:
+        return print(json.dumps(measure(args.nodes[0], not args.no_build)))
+    for position, nodes in enumerate(args.nodes):
         with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, "-m", "benchmarks.scaling", "--one", nodes]
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.scaling",
+                "--here",
+                str(nodes),
+                *["--no-build"] * args.no_build,
+            ]
             row = json.loads(subprocess.check_output(command, env={**os.environ, "NPU_INDUCTOR_CACHE_DIR": cache}))
         if not position:
             print("".join(f"{name:>16}" for name in row))
@@ -63,4 +76,4 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

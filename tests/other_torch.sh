@@ -11,7 +11,7 @@ prefix=${prefix:-$PWD/.venv-torch-$version}
 if [ ! -e "$prefix/ready" ]; then
     command -v micromamba >/dev/null || { echo "micromamba is needed: see mamba.readthedocs.io" >&2; exit 1; }
     [ -x "$prefix/bin/python" ] ||
-        micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge python=3.12 "pytorch-cpu=$version" pip
+        micromamba create --yes --prefix "$prefix" --channel conda-forge "python>=3.11,<3.14" "pytorch-cpu=$version" pip
     # torch is already there, so this adds only what the package and its tests need beside it.
     pinned=$(grep -hiE '^(triton|transformers|pytest|hypothesis)==' requirements/*.txt | cut -d' ' -f1 | sort -u)
     "$prefix/bin/python" -m pip install --quiet --editable . $pinned

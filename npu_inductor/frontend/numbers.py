@@ -23,8 +23,25 @@ _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten.sub.Tensor: operator.sub,
     aten.mul.Tensor: operator.mul,
     aten.div.Tensor: functools.partial(sizes.apply, "div"),
+    aten.true_divide.Tensor: functools.partial(sizes.apply, "div"),
+    aten.sqrt.default: functools.partial(sizes.apply, "sqrt"),
     aten.pow.Tensor_Tensor: functools.partial(sizes.apply, "pow"),
 }
+
+
+def from_sizes(graph: fx.Graph) -> set[fx.Node]:
+    """The 0-d tensors that are computed from symbolic sizes and constants alone."""
+    symbolic: set[fx.Node] = set()
+    constant: set[fx.Node] = set()
+    for node in graph.nodes:
+        inputs = node.all_input_nodes
+        if node.target is aten.scalar_tensor.default:
+            if all(isinstance(size.meta.get("val"), torch.SymInt) for size in inputs):
+                (symbolic if inputs else constant).add(node)
+        elif node.target is _CONVERT or node.target in _ARITHMETIC:
+            if all(operand in symbolic or operand in constant for operand in inputs):
+                (constant if symbolic.isdisjoint(inputs) else symbolic).add(node)
+    return symbolic
 
 
 class Numbers:
@@ -39,8 +56,10 @@ class Numbers:
         traced, target = node.meta.get("val"), self.b.target
         if target.name == "host" or not isinstance(traced, torch.Tensor) or traced.ndim:
             return None
-        if node.target is aten.scalar_tensor.default and traced.dtype in (torch.float64, torch.int64):
-            self.known[node] = args[0]
+        if node.target is aten.scalar_tensor.default:
+            exact = traced.dtype == torch.float64 or (traced.dtype == torch.int64 and sizes.kind(args[0]) is int)
+            if exact or (not node.kwargs and sizes.symbols(args) and sizes.kind(args[0]) is int):  # a size has no dtype
+                self.known[node] = args[0]
         elif node.target is _CONVERT and traced.dtype == torch.float64:
             if (source := self.known.get(node.args[0], args[0])) is not args[0] or self._is_narrow(source):
                 self.known[node] = source

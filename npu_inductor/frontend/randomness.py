@@ -231,6 +231,10 @@ def _graphs(module: torch.nn.Module) -> list[fx.GraphModule]:
     return [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)]
 
 
+def has_loops(module: fx.GraphModule) -> bool:
+    return any("while_loop" in str(node.target) for graph in _graphs(module) for node in _control_flow(graph))
+
+
 def draws_in_control_flow(module: fx.GraphModule) -> bool:
     """Of an ATen graph."""
     attributes = [arg for node in _control_flow(module) for arg in node.all_input_nodes if arg.op == "get_attr"]
@@ -239,33 +243,34 @@ def draws_in_control_flow(module: fx.GraphModule) -> bool:
     return any(draws(node.target, node.args, node.kwargs) for graph in graphs for node in graph.graph.nodes)
 
 
-def pass_seeds(module: fx.GraphModule, device: torch.device) -> None:
+def pass_seeds(module: fx.GraphModule, example: torch.Tensor) -> None:
     """In Dynamo's graph, give each cond a seed as an operand, and each loop one as state that every trip renews."""
     for parent in _graphs(module):
         for node in _control_flow(parent):
             args: list[Any] = list(node.args)
             with parent.graph.inserting_before(node):
-                seed = parent.graph.call_function(ops.seed.default, (device,))
+                seed = parent.graph.call_function(ops.seed.default, (example.device,))
             is_cond = isinstance(args[3], list | tuple) and not isinstance(args[2], list | tuple)
             place = 3 if is_cond else 2
             for subgraph in args[place - 2 : place]:
                 is_body = not is_cond and subgraph is args[1]
-                _take_seed(getattr(parent, subgraph.target), len(args[place]), device if is_body else None)
+                _take_seed(getattr(parent, subgraph.target), len(args[place]), example, is_body)
             node.update_arg(place, (*args[place], seed))
     for graph in _graphs(module):
         graph.recompile()
 
 
-def _take_seed(module: fx.GraphModule, position: int, renew_on: torch.device | None) -> None:
+def _take_seed(module: fx.GraphModule, position: int, example: torch.Tensor, renews: bool) -> None:
     graph = module.graph
     with graph.inserting_before(list(graph.nodes)[position]):
         seed = graph.placeholder("random_seed")
+    seed.meta["example_value"] = example
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         graph.call_function(ops.reseed.default, (seed,))
-    if renew_on is not None:
+    if renews:
         output = graph.output_node()
         with graph.inserting_before(output):
-            output.args = ((*output.args[0], graph.call_function(ops.seed.default, (renew_on,))),)  # type: ignore[misc]
+            output.args = ((*output.args[0], graph.call_function(ops.seed.default, (example.device,))),)  # type: ignore[misc]
 
 
 def replayable(function: Callable[..., Any]) -> Callable[..., Any]:

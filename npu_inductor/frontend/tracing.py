@@ -1,5 +1,6 @@
 """From Dynamo's graph to functional ATen graphs, forward and backward, by way of AOTAutograd."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch._aot_autograd.schemas import OutputType
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode
 
 from npu_inductor.errors import Error
 from npu_inductor.frontend import decompositions, freezing, limits, randomness, recomputation
@@ -68,11 +69,16 @@ def trace(
             keep_inference_input_mutations=True,
         )(module, example_inputs)
 
+    if randomness.has_loops(module) and (env := getattr(detect_fake_mode(example_inputs), "shape_env", None)):
+        # torch's backward of a loop calls `.item()`, which 2.9 refuses by default.
+        env.settings = dataclasses.replace(env.settings, allow_scalar_outputs=True)
     try:
         return run(look_and_partition)
     except _NeedsSeeds:
         devices = [value.device for value in example_inputs if isinstance(value, torch.Tensor)]
-        randomness.pass_seeds(module, max(devices, key=lambda device: device.type != "cpu"))
+        with detect_fake_mode(example_inputs):
+            seed = torch.empty((), dtype=torch.int64, device=max(devices, key=lambda device: device.type != "cpu"))
+        randomness.pass_seeds(module, seed)
     return run(recomputation.partition)
 
 

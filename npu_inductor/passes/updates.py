@@ -60,7 +60,7 @@ def _needs(run: Sequence[nodes.Step]) -> list[list[int]]:
 
 
 def share_updates(program: nodes.Program) -> nodes.Program:
-    """Where updates differ in their length alone, make that an argument. They then have one text, and are built once."""
+    """Where updates differ in their length alone, make that an argument. They then share a text and a build."""
     alike: dict[Any, list[Kernel]] = defaultdict(list)
     for step in program.steps:
         if isinstance(step, Kernel) and step.rank == step.outer == 1 and not step.writes.isdisjoint(program.given):

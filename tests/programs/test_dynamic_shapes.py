@@ -17,14 +17,20 @@ def attention(x):
 
 
 def ragged(x):
-    half = x[:, : x.shape[1] // 2]
+    half = x[:, : x.shape[1] // 2] + 1
     return torch.cond(
         x.sum() > 0, lambda: F.pad(half, (0, 0, 1, 0)).flip(1).sum(1), lambda: x[:, -2] * x.shape[0]
     ).cumsum(1)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("function, backward", [(attention, True), (ragged, False)])
+@pytest.mark.parametrize(
+    "function, backward, target",
+    [
+        (attention, True, "host"),
+        pytest.param(attention, True, "ascend", marks=pytest.mark.slow),
+        *((ragged, False, target) for target in TARGETS),
+    ],
+)
 def test_every_batch_and_length(function, backward, target):
     first, *more = ((torch.randn(b, n, 8) + shift,) for b, n, shift in ((3, 5, 1), (2, 37, -1), (7, 6, 1), (4, 4, -1)))
     check(
@@ -38,6 +44,14 @@ def test_every_batch_and_length(function, backward, target):
         rtol=1e-4,
         atol=1e-4,
     )
+
+
+def test_arithmetic_on_sizes_needs_no_fp64_on_the_device():
+    def function(x):
+        return (x / x.shape[1] ** 0.5).sin()
+
+    more = [(torch.randn(4, 37),)]
+    check(function, torch.randn(3, 5), more=more, target="ascend", dynamic=True, backward=True, graphs=2)
 
 
 def prefix(x, n):
@@ -106,7 +120,7 @@ def small_t5():
     "make",
     [
         small_gpt2,
-        small_t5,
+        pytest.param(small_t5, marks=pytest.mark.slow),
         pytest.param(
             lambda: transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"),
             marks=pytest.mark.slow,

@@ -33,7 +33,9 @@ def literals(p, x):
 
 def start_survives(trips, x):
     start = x + 1
-    _, _, end = while_loop(lambda k, n, t: k < trips, lambda k, n, t: (k + 1, n * 2, t.t() + n), (trips * 0, 3, start))
+    _, _, end = while_loop(
+        lambda k, n, t: k < trips, lambda k, n, t: (k + 1, n * 2, t.flip(0) + n), (trips * 0, 3, start)
+    )
     return (end + 1) @ end, start * 2
 
 
@@ -75,8 +77,8 @@ CASES = {
     "branches of different lengths": lambda: (rows_differ, ways(torch.randn(5, 3)), {"dynamic": True}),
     "branches of different layouts": lambda: (
         lambda p, x: cond(p, lambda: (x @ x).t(), lambda: x.cos().t()).flatten()[::5] + 1,
-        ways(torch.randn(19, 19)),
-        {"rtol": 1e-4, "atol": 1e-4},
+        ways(ints(19, 19).float()),
+        {},
     ),
     "literals in nested branches": lambda: (literals, ways(tensor([1.0, 3.0])) + ways(tensor([2.0, 3.0])), {}),
     "no NaN from the untaken gradient": lambda: (

@@ -69,7 +69,15 @@ def test_forked_workers_call_and_compile():
     torch.testing.assert_close(list(loader), wanted)
 
 
-def test_ctrl_c_ends_an_endless_loop():
+@pytest.fixture
+def ctrl_c():
+    """A process started in the background ignores the signal."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_ends_an_endless_loop(ctrl_c):
     fast = compile_for(lambda x: torch.while_loop(lambda t: t.sum() < 9, lambda t: (t * 2,), (x,))[0])
     assert fast(torch.ones(2)).tolist() == [8, 8]
     timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
@@ -79,7 +87,7 @@ def test_ctrl_c_ends_an_endless_loop():
     assert fast(torch.ones(2)).tolist() == [8, 8]
 
 
-def test_ctrl_c_during_a_build_leaves_nothing_broken(monkeypatch, tmp_path):
+def test_ctrl_c_during_a_build_leaves_nothing_broken(ctrl_c, monkeypatch, tmp_path):
     """The compiler interrupts us the first time that it is run, after it has begun its output."""
     compiler = tmp_path / "compiler"
     compiler.write_text(

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -50,6 +51,7 @@ def worker(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ddp_and_all_reduce_follow_eager(tmp_path):
     environment = {
         **os.environ,
