@@ -60,10 +60,12 @@ class Cache:
             with _or_else("traced"):
                 sizes = Assumptions()
                 key = fingerprint.of_dynamo_graph(module, example_inputs, self.options, sizes.text())
+        if key is not None:
+            with contextlib.suppress(_Miss):
+                return self._replay(key, sizes, example_inputs, training, inference)
+        pipeline.anticipate(module, example_inputs, self.options)
         if key is None:
             return tracing.trace(module, example_inputs, training, inference)
-        with contextlib.suppress(_Miss):
-            return self._replay(key, sizes, example_inputs, training, inference)
         return self._record(key, sizes, module, example_inputs, training, inference)
 
     def _replay(

@@ -1,19 +1,21 @@
 """The whole compiler, a line for each stage: from a functional ATen graph to a plan."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from npu_inductor.codegen.cpp.emitter import CppEmitter
+from npu_inductor.codegen.cpp.emitter import CppEmitter, build_ahead
 from npu_inductor.codegen.emitter import Emitter
 from npu_inductor.codegen.planner import make_plan
 from npu_inductor.debug import stages
 from npu_inductor.debug.numerics import CheckedExecutable
 from npu_inductor.debug.repro import Repro
 from npu_inductor.debug.stages import stage
+from npu_inductor.errors import ToolchainError
 from npu_inductor.frontend import calls, graph
 from npu_inductor.ir.nodes import Program
 from npu_inductor.options import Options
@@ -30,6 +32,12 @@ from npu_inductor.targets import selection
 from npu_inductor.targets.base import Target
 from npu_inductor.targets.host import HostTarget
 
+_ROUTINE_OF = {
+    **dict.fromkeys(("linear", "addmm", "mm", "bmm"), "matmul"),
+    **dict.fromkeys(("conv1d", "conv2d"), "convolution"),
+    "scaled_dot_product_attention": "attention",
+}
+
 
 def build(module: fx.GraphModule, options: Options, frozen: Mapping[int, torch.Tensor]) -> Executable:
     """Compile a graph and make it ready to run. `frozen` has the inputs that are constants, by position."""
@@ -39,6 +47,17 @@ def build(module: fx.GraphModule, options: Options, frozen: Mapping[int, torch.T
         if not options.check_numerics:
             return _load(plan, program, repro)
         return CheckedExecutable(repro, program, plan, lambda probed: _load(_plan(probed, target), probed, repro))
+
+
+def anticipate(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
+    """From Dynamo's graph: start to build the host routines that it will need, on the cores that tracing leaves idle."""
+    on_cpu = all(value.is_cpu for value in example_inputs if isinstance(value, torch.Tensor))
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    called = {getattr(node.target, "__name__", node.target) for part in graphs for node in part.nodes}
+    routines = {routine for name, routine in _ROUTINE_OF.items() if name in called}
+    if routines and on_cpu and options.target in ("auto", "host"):
+        with contextlib.suppress(ToolchainError):  # it is raised again if a kernel turns out to need the compiler
+            build_ahead(routines)
 
 
 def compile_graph(

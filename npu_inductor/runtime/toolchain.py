@@ -12,11 +12,12 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_inductor.errors import BuildError, ToolchainError
+from npu_inductor.errors import BuildError, Error, ToolchainError
 from npu_inductor.runtime import store
 from npu_inductor.runtime.paths import cache_dir, scratch_folders
 
@@ -88,11 +89,34 @@ def compiler_identity() -> str:
     return f"{command} {os.path.realpath(command[0])} {status.st_size} {status.st_mtime_ns}"
 
 
-def build(sources: Sequence[str], isa: str) -> bytes:
-    """The library of these translation units, which build in parallel."""
+def _units(sources: Sequence[str], isa: str) -> tuple[list[str], dict[str, str]]:
+    """The compiler's command, and each source by the name of its object."""
     command = [*find_compiler(), *_FLAGS, *(f"-m{feature.replace('_', '')}" for feature in ISAS[isa].features)]
     identity = compiler_identity()
-    units = {f"{_digest(identity, *command, source)}.o": source for source in sources}
+    return command, {f"{_digest(identity, *command, source)}.o": source for source in sources}
+
+
+def build_ahead(sources: Sequence[str], isa: str) -> None:
+    """Start on units that a later `build` will likely want. If one fails, that `build` tries again and reports it."""
+    command, units = _units(sources, isa)
+
+    def compile_unit(name: str) -> None:
+        with contextlib.suppress(OSError, Error), tempfile.TemporaryDirectory(prefix="npu_inductor_") as scratch:
+            if not store.read("host", name):
+                _run([*command, "-c", "-xc++", "-"], Path(scratch) / name, units[name])
+
+    for name in units.keys() - _ahead.keys():
+        thread = threading.Thread(target=compile_unit, args=(name,))
+        thread.start()
+        _ahead[name] = thread
+
+
+_ahead: dict[str, threading.Thread] = {}
+
+
+def build(sources: Sequence[str], isa: str) -> bytes:
+    """The library of these translation units, which build in parallel."""
+    command, units = _units(sources, isa)
     name = f"{_digest(*units)}.so"
     if library := store.read("host", name):
         return library
@@ -108,6 +132,8 @@ def build(sources: Sequence[str], isa: str) -> bytes:
 
 def _link(command: list[str], units: dict[str, str], library: Path) -> bytes:
     def compile_unit(name: str) -> None:
+        if started := _ahead.get(name):
+            started.join()
         if cached := store.read("host", name):
             library.with_name(name).write_bytes(cached)
         else:

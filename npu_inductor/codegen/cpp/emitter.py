@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from npu_inductor.codegen import templates
@@ -15,7 +16,7 @@ from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.passes.memory import assign_slots
-from npu_inductor.runtime import plan
+from npu_inductor.runtime import plan, toolchain
 from npu_inductor.targets.host import HostTarget
 
 HEADERS = ("runtime.h", "simd.h", "simd_ops.h", "simd_memory.h", "vecmath.h", "dense.h", "loops.h")
@@ -75,11 +76,8 @@ class CppEmitter(Emitter):
                 units.append("")
             units[-1] += kernel.source + "\n"
         units[-1] += "".join(self._prototypes.values()) + "\n" + "\n".join(self._regions)
-        units += [
-            templates.verbatim("cpp/microkernel.h") + templates.verbatim(f"cpp/{name}") for name in self._routines
-        ]
-        header = "".join(templates.verbatim(f"cpp/{name}") for name in HEADERS)
-        return {**super().finish(), "isa": self.target.isa, "header": header, "units": tuple(units)}
+        units += map(_routine, self._routines)
+        return {**super().finish(), "isa": self.target.isa, "header": _header(), "units": tuple(units)}
 
     def _region(self, steps: nodes.Region, size: Scalars, called: dict[str, None]) -> list[str]:
         lines = []
@@ -119,6 +117,19 @@ class CppEmitter(Emitter):
         name = self.register(kernel, _indented(source), "//")
         self._prototypes[name] = f"NPU_KERNEL void {name}({', '.join(parameters)});\n"
         return name
+
+
+def _header() -> str:
+    return "".join(templates.verbatim(f"cpp/{name}") for name in HEADERS)
+
+
+def _routine(file: str) -> str:
+    return templates.verbatim("cpp/microkernel.h") + templates.verbatim(f"cpp/{file}")
+
+
+def build_ahead(routines: Iterable[str]) -> None:
+    """The dense routines take seconds to build, and depend on no graph."""
+    toolchain.build_ahead([_header() + _routine(SOURCES[routine]) for routine in routines], toolchain.best_isa())
 
 
 def _largest(buffers: list[Buffer], size: Scalars) -> str:
