@@ -32,7 +32,7 @@ def in_child(script, folder, **variables):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, capfd):
     def run(script):
         """In this process, which is quicker, unless the script changes it for good or downloads."""
         if re.search("emulator|transformers|logging", script.read_text()):
@@ -43,7 +43,7 @@ def run(tmp_path, monkeypatch, capsys):
         torch.compiler.reset()
         with torch.enable_grad():
             runpy.run_path(str(script), run_name="__main__")
-        return capsys.readouterr().out
+        return capfd.readouterr().out
 
     return run
 
