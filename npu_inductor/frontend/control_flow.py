@@ -91,7 +91,7 @@ def while_loop(
     with b.region() as body_steps, b.drawing():
         updates = g.inline(body, [*current(), *extra], rebound=len(carried))
         b.origin = origin
-        # A new value may be a view of the old state, so read them all before any is overwritten. Fusion drops the copies.
+        # A new value may be a view of the old state, so read all before any is overwritten. Fusion drops the copies.
         staged = [b.opaque() if isinstance(held, Opaque) else _storage(b, _layout(held)) for held in state]
         for destination, source in [*zip(staged, updates), *zip(state, staged)]:
             _assign(b, destination, source)
