@@ -53,7 +53,7 @@ def emit(
 
     in_place = bool(written) and any(result.alias_info for result in torch_api.schema(op).returns)
     results, bindings = (None, []) if in_place else tensors.receive(b, scope, traced)
-    if name.startswith(_MISPREDICTED) and traced[0].dtype == torch.bfloat16:
+    if results and name.startswith(_MISPREDICTED) and traced[0].dtype == torch.bfloat16:
         results = (results[0], *(b.opaque() for _ in results[1:]))
     step = nodes.Call(
         name,

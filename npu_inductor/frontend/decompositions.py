@@ -119,7 +119,7 @@ def _unique_dim(x: torch.Tensor, dim: int, *options: bool) -> Any:
 
 
 # Random ops, and ops for whose results tracing would predict other strides or shapes than eager's.
-WHILE_TRACING = {
+WHILE_TRACING: dict[Any, Callable[..., Any]] = {
     **randomness.DECOMPOSITIONS,
     aten.max_unpool2d.default: _max_unpool,
     aten.unique_consecutive.default: _unique_consecutive,

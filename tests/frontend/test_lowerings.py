@@ -225,6 +225,11 @@ BAD = {
     ),
     "a source too short for its mask": (lambda x, source: x.masked_scatter(x == x, source), randn(11)),
     "a fill that fp16 cannot hold": (lambda x, mask: x.half().masked_fill(mask, -1e9), tensor(True)),
+    "too few rows to put": (lambda x, i: x.index_put((i,), x[:2]), tensor([0, 1, 2])),
+    "indices that do not broadcast": (lambda x, i: x.index_put((i, i[:2]), x[0, 0]), tensor([0, 1, 2])),
+    "a mask of another shape": (lambda x, mask: x.index_put((mask,), x[0, 0]), tensor([True, False])),
+    "a slice of another shape": (lambda x, part: x.slice_scatter(part, 0, 0, 1), randn(2, 4)),
+    "rows picked by a matrix": (lambda x, i: x.index_select(0, i), tensor([[0, 1, 2]])),
     "take": (lambda x, i: x.take(i), tensor([12])),
     "a source of another shape": (lambda x, i: x.index_add(0, i, x[0, :2]), randint(3, (2,))),
 }

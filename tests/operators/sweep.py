@@ -7,6 +7,7 @@ Each verdict is logged as it comes, so a run that was stopped goes on where it w
 
 import argparse
 import faulthandler
+import itertools
 import json
 import multiprocessing
 import os
@@ -105,9 +106,8 @@ def main(argv=None):
     if arguments.fresh:
         log.unlink(missing_ok=True)
     done = {job for job, row in read(log).items() if not (arguments.retry and table.failed(row))}
-    # Shuffled, so that a run which is stopped early is a fair sample.
-    names = arguments.ops or random.Random(0).sample(sorted(samples.OPS), len(samples.OPS))
-    jobs = [(name, dtype, target) for dtype in arguments.dtypes for target in arguments.targets for name in names]
+    jobs = list(itertools.product(arguments.ops or samples.OPS, arguments.dtypes, arguments.targets))
+    random.Random(0).shuffle(jobs)  # so that a run which is stopped early is a fair sample
     settings = {"NPU_INDUCTOR_VERIFY": "1"}
     if arguments.optimise != "2":  # the last -O counts
         settings["CXX"] = f"""sh -c 'exec {os.environ.get("CXX", "g++")} "$@" -O{arguments.optimise}' c++"""

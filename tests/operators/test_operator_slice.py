@@ -28,7 +28,7 @@ def test_matches_eager(name, dtype, target):
     assert row["verdict"] == "right", row["details"]
 
 
-@pytest.mark.parametrize("name", ["index_add", "bucketize", "gather", "take"])
+@pytest.mark.parametrize("name", ["index_add", "bucketize", "gather"])
 def test_refuses_what_eager_refuses(name):
     row = judge.judge(name, "errors", "interpreter", count=0)
     assert row["verdict"] == "right", row["details"]

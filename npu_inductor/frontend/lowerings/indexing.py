@@ -102,8 +102,8 @@ def index(b: Builder, x: View, indices: Sequence[View | None]) -> View:
 
 @lowering("index_select")
 def index_select(b: Builder, x: View, dim: int, index: View) -> View:
-    if not x.rank and index.numel != 1:
-        raise Unsupported(Reason.ARGUMENTS, "a tensor with no dims, and what may be several indices")
+    if index.rank > 1 or (not x.rank and index.numel != 1):
+        raise Unsupported(Reason.ARGUMENTS, "an index of a shape that eager may refuse")
     return _pick(b, x, Indexed.rows(x, dim, index))
 
 

@@ -70,7 +70,7 @@ def nll_loss(
     with b.loop(x.shape if by_comparison else one_each, [dim] if by_comparison else []) as at:
         label, counts, factor = _label(at, x, target, weight, ignored)
         if by_comparison:
-            score = Reduce("add", where(_is_class(at, x, label), at.load(x), 0))
+            score: Value = Reduce("add", where(_is_class(at, x, label), at.load(x), 0))
         else:
             score = at.load(x.narrow(dim, 0, 1), [(label, x.strides[dim])])
         at.store(losses, where(counts, cast(-score * factor, x.dtype), 0))

@@ -12,6 +12,7 @@ from npu_inductor.ir.buffers import View
 from npu_inductor.ir.scalar_ops import I32, I64
 from npu_inductor.ir.sizes import Scalar, Size
 from npu_inductor.ir.values import Value, where
+from npu_inductor.runtime.reasons import Reason, Unsupported
 
 
 def coordinate(at: Loop, *terms: tuple[int, Size], offset: Size = 0) -> Value:
@@ -75,11 +76,20 @@ def repeat(b: Builder, x: View, repeats: Sequence[Size]) -> View:
     return out
 
 
+def _require_fill(part: View, source: View) -> None:
+    """Tracing does not compare these shapes. Symbolic ones are left alone: an assertion would keep kernels apart."""
+    unequal = (a != c and sizes.is_static(a) and sizes.is_static(c) for a, c in zip(part.shape, source.shape))
+    if part.rank != source.rank or any(unequal):
+        raise Unsupported(Reason.ARGUMENTS, "shapes that eager refuses")
+
+
 @lowering("slice_scatter")
 def slice_scatter(
     b: Builder, x: View | Scalar, source: View, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
 ) -> View:
     out = b.copy(b.result(), x)
+    if isinstance(x, View):
+        _require_fill(views.sliced(out, dim, start, end, step), source)
     b.copy(views.sliced(out, dim, start, end, step, length=source.shape[dim]), source)
     return out
 
@@ -87,7 +97,10 @@ def slice_scatter(
 @lowering("select_scatter")
 def select_scatter(b: Builder, x: View | Scalar, source: View, dim: int, index: Size) -> View:
     out = b.copy(b.result(), x)
-    b.copy(views.selected(b, out, dim, index), source)
+    part = views.selected(b, out, dim, index)
+    if isinstance(x, View):
+        _require_fill(part, source)
+    b.copy(part, source)
     return out
 
 

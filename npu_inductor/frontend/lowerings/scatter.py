@@ -1,6 +1,7 @@
 """Writes through index tensors: a copy of the operand, and then a kernel that scatters into it."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import View
 from npu_inductor.ir.scalar_ops import BOOL, I32, I64, STORAGE, identity
-from npu_inductor.ir.sizes import Scalar
+from npu_inductor.ir.sizes import Scalar, Size
 from npu_inductor.ir.values import Const, Scan, cast, op, where
 from npu_inductor.runtime.reasons import Reason, Unsupported
 
@@ -110,16 +111,29 @@ def scatter_reduce(
     return _reduce_into(b, x, Indexed.along(x, dim, index), _corner(source, index), reduce, include_self)
 
 
+def _require_equal(b: Builder, pairs: Iterable[tuple[Size, Size]]) -> None:
+    """Tracing compares none of a scatter's shapes, and a kernel would read past the shorter operand."""
+    for wanted, given in pairs:
+        if wanted == given:
+            continue
+        if sizes.is_static(wanted) and sizes.is_static(given):
+            raise Unsupported(Reason.ARGUMENTS, "shapes that eager refuses")
+        b.steps.append(nodes.Assert(sizes.apply("eq", wanted, given), "the operands' shapes do not match", b.origin))
+
+
+def _require_broadcast(b: Builder, shape: Sequence[Size], view: View) -> None:
+    pairs = itertools.zip_longest(reversed(shape), reversed(view.shape), fillvalue=1)
+    differing = [(wanted, given) for wanted, given in pairs if given not in (1, wanted)]
+    if not all(sizes.known_le(1, given) for _, given in differing):
+        raise Unsupported(Reason.ARGUMENTS, "a size that depends on the data, and so may be 1 and broadcast")
+    _require_equal(b, differing)
+
+
 def _rows(b: Builder, x: View, dim: int, index: View, source: View) -> Indexed:
-    """Tracing does not check that the source has a row for each index."""
     indexed = Indexed.rows(x, dim, index)
     if index.rank > 1 or len(indexed.shape) != max(source.rank, 1):
         raise Unsupported(Reason.ARGUMENTS, "shapes that eager refuses")
-    for wanted, given in zip(indexed.shape, source.shape or (1,)):
-        if wanted != given:
-            if sizes.is_static(wanted) and sizes.is_static(given):
-                raise Unsupported(Reason.ARGUMENTS, "shapes that eager refuses")
-            b.steps.append(nodes.Assert(sizes.apply("eq", wanted, given), "the source has another shape", b.origin))
+    _require_equal(b, zip(indexed.shape, source.shape or (1,)))
     return indexed
 
 
@@ -156,13 +170,20 @@ def index_put(
     b: Builder, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False, *unsafe: Any
 ) -> View:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    ranks = sum(index.rank if index and index.dtype == BOOL else 1 for index in indices)
+    if not given or ranks > x.rank or (values.dtype != x.dtype and values.rank):
+        raise Unsupported(Reason.ARGUMENTS, "operands that eager may refuse")
     if len(given) == 1 and given[0][1].dtype == torch.bool and values.numel == 1:
         return _put_where(b, x, *given[0], values.permute([]), accumulate)
-    return _write(b, b.copy(b.result(), x), Indexed.advanced(x, indices), values, "add" if accumulate else None)
+    indexed = Indexed.advanced(x, indices)
+    for view in (*indexed.indices.values(), values):
+        _require_broadcast(b, indexed.shape, view)
+    return _write(b, b.copy(b.result(), x), indexed, values, "add" if accumulate else None)
 
 
 def _put_where(b: Builder, x: View, dim: int, mask: View, value: View, accumulate: bool) -> View:
     """`x[mask] = value` needs no count of the mask."""
+    _require_equal(b, zip(x.shape[dim:], mask.shape))
     while mask.rank < x.rank - dim:
         mask = mask.unsqueeze(mask.rank)
     out = b.result()
