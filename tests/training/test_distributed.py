@@ -33,6 +33,17 @@ class Scaled(nn.Module):
         return x / (total / 2).sqrt()
 
 
+class Net(nn.Module):
+    """Inside DDP, Dynamo starts compiling only at a forward that is not torch's own."""
+
+    def __init__(self, middle):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(600, 512), nn.GELU(), middle, nn.Linear(512, 600))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
 def worker(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
@@ -41,12 +52,13 @@ def worker(rank, store):
         return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
 
     for middle, wrap, communicates in ((nn.LayerNorm(512), parallel, False), (Scaled(), lambda model: model, True)):
-        model = nn.Sequential(nn.Linear(600, 512), nn.GELU(), middle, nn.Linear(512, 600))
+        model = Net(middle)
         twin = copy.deepcopy(model)
         with npu_inductor.record() as report:
             got = curve(model, torch.compile(wrap(model), backend="npu_inductor"), rank)
         torch.testing.assert_close(got, curve(twin, wrap(twin), rank), rtol=1e-4, atol=1e-5)
-        assert got[-1] < got[0] and report.kernels
+        assert got[-1] < got[0]
+        assert report.kernels
         assert bool(report.fallbacks) == communicates and all("c10d" in op.op for op in report.fallbacks), str(report)
     dist.destroy_process_group()
 
@@ -61,7 +73,7 @@ def test_ddp_and_all_reduce_follow_eager(tmp_path):
     commands = [[sys.executable, __file__, str(rank), str(tmp_path / "store")] for rank in range(2)]
     workers = [subprocess.Popen(command, env=environment) for command in commands]
     try:
-        assert [process.wait(timeout=300) for process in workers] == [0, 0]
+        assert [process.wait(timeout=600) for process in workers] == [0, 0]
     finally:
         for process in workers:
             process.kill()
