@@ -50,7 +50,7 @@ def build(module: fx.GraphModule, options: Options, frozen: Mapping[int, torch.T
 
 
 def anticipate(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
-    """From Dynamo's graph: start to build the host routines that it will need, on the cores that tracing leaves idle."""
+    """From Dynamo's graph: start on the host routines that it will need, on the cores that tracing leaves idle."""
     on_cpu = all(value.is_cpu for value in example_inputs if isinstance(value, torch.Tensor))
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     called = {getattr(node.target, "__name__", node.target) for part in graphs for node in part.nodes}

@@ -74,3 +74,13 @@ def test_intermediates_share_memory_and_equal_kernels_are_built_once():
 
     (compiled,) = check(layers, randn(24, 24), randn(24, 24) / 5, kernels=1, rtol=1e-4, atol=1e-4).plans
     assert "arena(ctx, slot2)" in "".join(compiled.units)
+
+
+def test_repeated_work_is_done_once_but_results_stay_apart():
+    def layers(x, w):
+        for _ in range(3):
+            x = x @ w.softmax(0)
+        return x, w.exp(), w.exp()
+
+    (compiled,) = check(layers, randn(8, 8), randn(8, 8)).plans
+    assert "".join(compiled.units).count("NPU_RUN(") == 5
