@@ -83,4 +83,5 @@ def test_repeated_work_is_done_once_but_results_stay_apart():
         return x, w.exp(), w.exp()
 
     (compiled,) = check(layers, randn(8, 8), randn(8, 8)).plans
-    assert "".join(compiled.units).count("NPU_RUN(") == 5
+    assert "".join(compiled.units).count("NPU_RUN(") == 4
+    assert compiled.kernels[0].source.count("store(") == 3  # one softmax, and both results
