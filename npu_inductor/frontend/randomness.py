@@ -224,7 +224,7 @@ _REPLAYED = ("cond", "while_loop", "while_loop_stack_output")
 
 def _control_flow(module: fx.GraphModule) -> list[fx.Node]:
     calls = [node for node in module.graph.nodes if isinstance(node.target, torch_api.HigherOrderOperator)]
-    return [node for node in calls if node.target.name() in _REPLAYED]  # type: ignore[union-attr]
+    return [node for node in calls if node.target.name() in _REPLAYED]
 
 
 def _graphs(module: torch.nn.Module) -> list[fx.GraphModule]:

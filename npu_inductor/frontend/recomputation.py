@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -32,9 +32,9 @@ def _respell(node: fx.Node) -> None:
     if node.target is aten.detach.default:
         node.target = aten.alias.default
     elif node.target is aten.transpose.int and tensors.is_plain(node.meta["val"]) and (rank := node.meta["val"].ndim):
-        base, first, second = node.args
+        base, first, second = cast(tuple[fx.Node, int, int], node.args)
         order = list(range(rank))
-        order[first], order[second] = order[second], order[first]  # type: ignore[call-overload]
+        order[first], order[second] = order[second], order[first]
         node.target, node.args = aten.permute.default, (base, order)
 
 

@@ -1,5 +1,6 @@
 """From Dynamo's graph to functional ATen graphs, forward and backward, by way of AOTAutograd."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -76,7 +77,7 @@ def trace(
         return run(look_and_partition)
     except _NeedsSeeds:
         devices = [value.device for value in example_inputs if isinstance(value, torch.Tensor)]
-        with detect_fake_mode(example_inputs):
+        with detect_fake_mode(example_inputs) or contextlib.nullcontext():
             seed = torch.empty((), dtype=torch.int64, device=max(devices, key=lambda device: device.type != "cpu"))
         randomness.pass_seeds(module, seed)
     return run(recomputation.partition)

@@ -34,11 +34,12 @@ def _depth_first(run: Sequence[nodes.Step], given: Set[nodes.Resource]) -> list[
             waiting[needed].append(update)
     placed: dict[int, None] = {}
     for goal in [*updates, *range(len(run))]:
-        stack, ready = [goal], []
+        stack = [goal]
+        ready: list[int] = []
         while stack or ready:
             stack, ready = (stack, ready) if stack else (ready[::-1], [])
             if missing := [k for k in needs[stack[-1]] if k not in placed]:
-                stack += reversed(missing)
+                stack += missing[::-1]
             elif (done := stack.pop()) not in placed:
                 placed[done] = None
                 ready += [update for update in waiting[done] if all(k in placed for k in needs[update])]
@@ -48,7 +49,7 @@ def _depth_first(run: Sequence[nodes.Step], given: Set[nodes.Resource]) -> list[
 def _needs(run: Sequence[nodes.Step]) -> list[list[int]]:
     """For each step, the earlier ones that must stay ahead of it."""
     writer: dict[nodes.Resource, int] = {}
-    readers = defaultdict(list)
+    readers: dict[nodes.Resource, list[int]] = defaultdict(list)
     needs = []
     for position, step in enumerate(run):
         earlier = {writer[used] for used in step.reads | step.writes if used in writer}

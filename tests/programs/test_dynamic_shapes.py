@@ -85,6 +85,8 @@ DATA_DEPENDENT = {
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", DATA_DEPENDENT)
 def test_sizes_from_data(name, target):
+    if name == "in branches" and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9 cannot trace a slice by `.item()` in a branch")
     function, fallbacks = DATA_DEPENDENT[name]
     first, *more = ((torch.randn(9, 3), torch.tensor(n)) for n in (3, 0, 1, 9))
     check(function, *first, more=more, target=target, fallbacks=fallbacks, graphs=1, rtol=1e-4, atol=1e-4)
