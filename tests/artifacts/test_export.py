@@ -106,7 +106,7 @@ def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
 
     def export_and_load(model, args, **settings):
-        return npu_inductor.load(npu_inductor.export(model, args, folder / "model.npuz", **settings))
+        return npu_inductor.load(npu_inductor.export(model, args, folder / "model.npuz", **settings), "cpu")
 
     export_and_load.path = folder / "model.npuz"
     return export_and_load
