@@ -9,15 +9,15 @@ from ctypes import c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from npu_inductor.ir.dense import pack, pack_convolution
 
 TEMPLATES = Path(__file__).parent.parent / "codegen_templates" / "cpp"
 HEADERS = ["runtime.h", "simd.h", "simd_ops.h", "simd_memory.h", "vecmath.h", "dense.h", "microkernel.h"]
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"]
 ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 METHODS = ["direct", "winograd", "depthwise"]
-STRIP = 16
 NO_HINTS = (0, 0, 0, 0)  # two empty Touched
 
 Epilogue = ctypes.CFUNCTYPE(None, c_void_p, *[c_int64] * 5, c_void_p, c_int64)
@@ -35,23 +35,6 @@ extern "C" long long npu_spin(float* seed) {
   return 2LL * W * 12 * 50000;
 }
 """
-
-
-def pack(b: Tensor) -> Tensor:
-    """B[..., K, N] in the packed format of dense.h."""
-    depth, columns = b.shape[-2:]
-    pair = 2 if b.dtype == torch.bfloat16 else 1
-    rows, strips = math.ceil(depth / pair) | 4, math.ceil(columns / STRIP)
-    padded = F.pad(b, (0, strips * STRIP - columns, 0, rows * pair - depth))
-    return padded.reshape(*b.shape[:-2], rows, pair, strips, STRIP).movedim((-2, -3), (-4, -1)).contiguous()
-
-
-def pack_convolution(weight: Tensor, method: str) -> Tensor:
-    """A weight [output channel, channel, kernel row, kernel column] as a Convolution's method wants it."""
-    if method == "winograd":
-        g = torch.tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], dtype=torch.float64)
-        return pack((g @ weight.double() @ g.T).float().permute(2, 3, 1, 0))
-    return pack(weight.permute(2, 3, 1, 0).flatten(0, 2))
 
 
 def structure(*fields: Tensor | int | float | None) -> ctypes.Array:

@@ -31,7 +31,7 @@ class Emitter(abc.ABC):
 
     @abc.abstractmethod
     def emit(self, steps: nodes.Region, private: frozenset[Buffer]) -> list[plan.Step]:
-        """Emit consecutive steps. No other step knows the `private` buffers, and providing them is up to the emitter."""
+        """Emit consecutive steps. No other step knows the `private` buffers, so the emitter provides them."""
 
     def gathers_runs(self) -> bool:
         """Whether it wants all consecutive steps at once, rather than one at a time."""

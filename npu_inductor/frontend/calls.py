@@ -107,7 +107,7 @@ def move(b: Builder, view: View, dtype: torch.dtype) -> View:
 
 
 def review(program: nodes.Program, allowed: bool) -> None:
-    """Refuse the eager ops of a finished program if they are not allowed, and warn of those that cost a trip to the CPU."""
+    """Refuse the eager ops of a finished program unless allowed, and warn of those that cost a trip to the CPU."""
     for step in nodes.all_steps(program.steps):
         if isinstance(step, nodes.Call) and step.reason:
             where = f" at {step.origin.location}" if step.origin.location else ""

@@ -25,7 +25,7 @@ def weights(module: fx.GraphModule, example_inputs: Sequence[Any]) -> dict[int, 
 def freeze(module: fx.GraphModule, example_inputs: Sequence[Any]) -> dict[int, torch.Tensor]:
     """The weights that the graph being compiled leaves unchanged.
 
-    Dynamo shares code between the instances of a class, so they are guarded: another instance, or an update, recompiles.
+    Dynamo shares code between the instances of a class, so they are guarded: another one, or an update, recompiles.
     """
     facts = TracingContext.get().fw_metadata
     assert facts

@@ -25,15 +25,30 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
     return normal(base**exponent) if natural else apply("pow", base, exponent)
 
 
+def _sum(*terms: Scalar) -> Scalar:
+    return normal(sum(terms))
+
+
+def _product(*factors: Scalar) -> Scalar:
+    return sizes.product(factors)
+
+
+def _piecewise(*arms: tuple[Scalar, Scalar]) -> Scalar:
+    result = 0
+    for value, condition in reversed(arms):
+        result = apply("where", condition, value, result)
+    return result
+
+
 # By the name of the class in torch's expressions.
 _CLASSES: dict[str, Callable[..., Scalar]] = {
-    "Add": lambda *terms: normal(sum(terms)),
-    "Mul": lambda *factors: normal(math.prod(factors)),
+    "Add": _sum,
+    "Mul": _product,
     "Identity": normal,
     "CeilDiv": lambda a, b: normal(-apply("floordiv", -a, b)),
     "TruncToFloat": lambda a: apply("float", apply("int", a)),
     "ExprCondPair": lambda value, condition: (value, condition),
-    "Piecewise": lambda *arms: functools.reduce(lambda rest, arm: apply("where", arm[1], arm[0], rest), arms[::-1], 0),
+    "Piecewise": _piecewise,
     **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), _power),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), _named("floordiv")),
     **dict.fromkeys(("Mod", "PythonMod"), _named("mod")),

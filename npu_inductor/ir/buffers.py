@@ -66,7 +66,7 @@ class View:
         return Index(tuple(0 if size == 1 else s for size, s in zip(self.shape, self.strides)), self.offset)
 
     def expand(self, shape: tuple[Size, ...]) -> "View":
-        # A symbolic size that was 1 when it met another size is guarded to stay 1, though its expression may not show it.
+        # A symbolic size that was 1 when it met another size is guarded to stay 1, whatever its expression.
         pairs = zip(self.shape[::-1], self.index.strides[::-1], shape[::-1])
         strides = [0 if own != size and hint(own) == 1 != hint(size) else stride for own, stride, size in pairs]
         return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + tuple(strides[::-1]))

@@ -89,8 +89,11 @@ def reference(routine: str, given: Mapping[str, torch.Tensor], settings: Mapping
             weight = inverse @ _unpack(weight, *shape[2:]).permute(3, 2, 0, 1) @ inverse.T
         elif "packing" in settings:
             weight = _unpack(weight, shape[0] * shape[1] * shape[2], columns).reshape(shape).permute(3, 2, 0, 1)
-        geometry = [(settings[f"{name}_h"], settings[f"{name}_w"]) for name in ("stride", "pad", "dilation")]
-        return [F.conv2d(given["a"], weight, None, *geometry, groups).permute(0, 2, 3, 1).reshape(1, -1, columns)]
+        stride, pad, dilation = (
+            (settings[f"{name}_h"], settings[f"{name}_w"]) for name in ("stride", "pad", "dilation")
+        )
+        images = F.conv2d(given["a"], weight, None, stride, pad, dilation, groups)
+        return [images.permute(0, 2, 3, 1).reshape(1, -1, columns)]
     q, k, v = given["q"], given["k"], given["v"]
     options = {"attn_mask": given.get("mask"), "scale": settings["scale"]}
     if routine == "attention":

@@ -47,7 +47,7 @@ class Binding(NamedTuple):
 class Call:
     """An op run by PyTorch: a library call on purpose, or eagerly for a `reason`.
 
-    `results` nests as the op's result does; None drops a part. A result gets its buffer's strides, by a copy if need be.
+    `results` nests as the op's result does; None drops a part. A result is given its buffer's strides.
     """
 
     op: str  # "aten.mm.default"
@@ -144,7 +144,7 @@ class If:
 class While:
     """Run `test`, and while `predicate` then holds, `body`, which updates the state in place.
 
-    Each `history` buffer stacks a view as it is after every trip, or as it began if there is none; `trips` is its length.
+    Each `history` buffer stacks a view after every trip, or as it began if there is none. `trips` is its length.
     """
 
     test: "Region"

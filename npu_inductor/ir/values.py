@@ -133,7 +133,7 @@ class Access(NamedTuple):
 
     buffer: Buffer
     dtype: torch.dtype  # as stored
-    index: Index
+    index: Index  # type: ignore[assignment]  # it hides tuple's method
     gathers: tuple[tuple[Value, sizes.Size], ...] = ()
     mask: Value | None = None
 

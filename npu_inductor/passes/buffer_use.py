@@ -1,7 +1,7 @@
 """Estimates the on-chip memory that a kernel needs for a given tile.
 
-It follows what the vendor's compiler was seen to do, and as a rule leaves room to spare: `benchmarks/ascend_sweep.py` prints
-the estimate beside the compiler's own layout.
+It follows what the vendor's compiler was seen to do, and as a rule leaves room to spare:
+`benchmarks/ascend_sweep.py` prints the estimate beside the compiler's own layout.
 """
 
 import math

@@ -9,9 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_inductor.errors import KernelError
 
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+_guards: Any = torch._C._dynamo.guards
+empty_on_cpu = _guards._empty_strided_cpu
 # Unlike `as_strided`, its result is no autograd view, so users may update it in place.
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+_reinterpret = _guards._reinterpret_tensor
 # The graph already holds what autograd and autocast had to add.
 below_autograd = torch._C._AutoDispatchBelowAutograd
 without_autocast = torch._C._DisableAutocast

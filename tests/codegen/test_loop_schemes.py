@@ -13,7 +13,7 @@ def everything(x, y, rows, wide):
     return {
         "pointwise": x[1:] * 2 + y[0],
         "strided": x[:, ::3] + 1,
-        "transposed": (x[2:, :400] + y[:400, :407].t().half()).contiguous(),
+        "transposed": x[2:, : x.shape[0] - 9] + y[9:, : x.shape[0] - 2].t().half(),
         "rows": x[3:].softmax(1),
         "rows of several axes": x[4:].view(5, -1, x.shape[1])[:, 1:, 1:].sum((1, 2)),
         "one row shared by threads": wide - wide.amax(),
@@ -36,5 +36,6 @@ def test_schemes(isa, monkeypatch):
 
 
 def test_schemes_with_dynamic_sizes():
-    calls = [(randn(m, n), randn(m, n), randint(m, (k,)), randn(w)) for m, n, k, w in ((209, 531, 999, 200_003), (14, 5, 3, 20))]
+    extents = (209, 531, 999, 200_003), (14, 15, 3, 20)
+    calls = [(randn(m, n), randn(m, n), randint(m, (k,)), randn(w)) for m, n, k, w in extents]
     check(everything, *calls[0], more=calls[1:], dynamic=True, rtol=1e-4, atol=2e-3)

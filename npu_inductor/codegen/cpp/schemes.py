@@ -25,7 +25,7 @@ _SHORT_SUM = 128
 def coordinates(text: Statements, axes: Sequence[int]) -> list[str]:
     """Statements that take the flat `row` apart into these axes."""
     extents = [text.kernel.sizes[axis] for axis in axes]
-    lines = []
+    lines: list[str] = []
     for axis, size, step in zip(axes, extents, sizes.contiguous_strides(extents)):
         value = "row" if step == 1 else f"row / {text.size(step)}"
         lines.append(f"i64 i{axis} = {value} % {text.size(size)};" if lines else f"i64 i{axis} = {value};")
@@ -176,10 +176,8 @@ class Scheme:
             "body": body + self._stores(kernel.stores),
         }
         (store,) = kernel.stores
-        whole_rows = (
-            axis is not None and inner and store.access.gathers and not store.access.index.axes & kernel.inner_axes
-        )
-        if not whole_rows or math.prod(self.hints[k] for k in rows) >= _FEW_ROWS:
+        whole_rows = inner and store.access.gathers and not store.access.index.axes & kernel.inner_axes
+        if axis is None or not whole_rows or math.prod(self.hints[k] for k in rows) >= _FEW_ROWS:
             return "scatter", {**self._nest(rows, axis), **fields}
         # Each thread looks at every index, and takes the rows of the destination that it owns.
         (row, stride), buffer = store.access.gathers[0], store.access.buffer

@@ -94,7 +94,7 @@ class Statements:
         return ["Context& ctx", *pointers, *self.size.declarations(), *(f"int {name}" for name in self.faults.values())]
 
     def arguments(self, size: Scalars) -> list[str]:
-        """What a region passes. Fault codes are arguments, so that kernels from different lines can share their text."""
+        """What a region passes. Fault codes are arguments, so that kernels from different lines can share a text."""
         pointers = [f"({STORAGE_TYPES[dtype]}*){buffer.name}" for buffer, dtype in self.pointers]
         return ["ctx", *pointers, *map(size, self.size.names), *(str(self.fault_code(fault)) for fault in self.faults)]
 
