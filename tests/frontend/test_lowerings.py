@@ -91,6 +91,7 @@ EXACT = {
     "membership": (lambda x: (torch.isin(x, x[3:9]), torch.isin(x, x[-2:], invert=True)), edges),
     "extremes that skip NaN keep the first zero": (lambda x: (x.fmax(x[:, None]), x.fmin(x[:, None])), edges),
     "a comparison of one element, broadcast": (lambda x: torch.logical_or(x, x[0]), edges),
+    "a norm with no bias gives no negative zero": (lambda x: F.layer_norm(x[2:8, None], (1,), x[5:6]), edges),
     "a mask and a list of indices": (
         lambda x: torch.ops.aten._unsafe_masked_index(x, x > 0, [torch.arange(15).flip(0)], 7),
         edges,

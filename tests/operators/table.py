@@ -19,7 +19,19 @@ report says why. This page shows which is which, for the {count} entries of the 
 
 *Run* counts the entries that the sweep has reached, and *judged* those that exist in the dtype and have a sample for
 which eager is an oracle. *Compiled* ones had no eager op in any sample, forward or backward. Matmul, convolution and
-attention count as compiled, also as library calls. A target and dtype with no row have not been run.
+attention count as compiled, also as library calls. A target and dtype with no row have not been run. The sweep
+takes its jobs in random order, so a row with fewer than all entries is a random part of them.
+
+## Limits
+
+| ops | what happens |
+|---|---|
+| `sort`, `argsort`, `median`, `quantile`, `isin` | Compiled for rows known to hold at most 64 elements, else eager. |
+| `topk`, `kthvalue`, `mode` | Eager, which alone defines the choice among ties. |
+| `searchsorted`, `bucketize`, `logcumsumexp` | Compiled if the searched or scanned dim has a fixed size. |
+| nearest upsampling | Free of gathers for whole factors of a fixed height and width. Other resampling gathers. |
+| `digamma`, `polygamma`, `erfinv`, `ndtri`, `erfcx`, `log_ndtr`, Bessel I and K | Computed in fp64, so eager on Ascend. |
+| matrix factorisations, FFTs, complex numbers, sizes that depend on the data | Eager. |
 
 ## Method
 

@@ -17,6 +17,8 @@ from npu_inductor.ir.sizes import Scalar, Size
 from npu_inductor.ir.values import Const, Reduce, Value, op, where
 from npu_inductor.runtime.reasons import Reason, Unsupported
 
+_NO_BIAS = 0.0  # eager adds it all the same, which turns -0.0 into 0.0
+
 
 def _along(b: Builder, dim: int, compute: Callable[[Loop], Value]) -> View:
     out = b.result()
@@ -63,7 +65,7 @@ def log_softmax_backward(b: Builder, grad: View, y: View, dim: int, input_dtype:
     return _along(b, dim, lambda at: at.load(grad) - op("exp", at.load(y)) * Reduce("add", at.load(grad)))
 
 
-def _affine(at: Loop, value: Value, weight: View | None, bias: View | None) -> Value:
+def _affine(at: Loop, value: Value, weight: View | None, bias: View | float | None) -> Value:
     if weight is not None:
         value = value * at.read(weight, value.dtype)
     return value if bias is None else value + at.read(bias, value.dtype)
@@ -83,7 +85,7 @@ def _standardise(
     with b.loop(x.shape, dims) as at:
         mean, squares = _moments(at.load(x), count)
         scale = 1 / op("sqrt", squares / count + eps)
-        at.store(views[0], _affine(at, (at.load(x) - mean) * scale, weight, bias))
+        at.store(views[0], _affine(at, (at.load(x) - mean) * scale, weight, bias or _NO_BIAS))
         at.store(views[1], mean if count != 0 else Const(0, mean.dtype))
         at.store(views[2], scale)
 
@@ -217,7 +219,7 @@ def batch_norm(
     with b.loop(x.shape) as at:
         scale = _affine(at, at.load(_channels(scales, x.rank)), _channels(weight, x.rank), None)
         centred = at.load(x) - at.load(_channels(means, x.rank))
-        at.store(out, _affine(at, centred * scale, None, _channels(bias, x.rank)))
+        at.store(out, _affine(at, centred * scale, None, _channels(bias, x.rank) or _NO_BIAS))
     updated = [b.result(k) for k in range(3, len(layouts))]
     for result, old, new in zip(updated, running, (means, variances)):
         with b.loop(result.shape) as at:
