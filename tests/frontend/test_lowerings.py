@@ -92,6 +92,10 @@ EXACT = {
     "extremes that skip NaN keep the first zero": (lambda x: (x.fmax(x[:, None]), x.fmin(x[:, None])), edges),
     "a comparison of one element, broadcast": (lambda x: torch.logical_or(x, x[0]), edges),
     "a norm with no bias gives no negative zero": (lambda x: F.layer_norm(x[2:8, None], (1,), x[5:6]), edges),
+    "fmax of bf16 keeps the second zero": (
+        lambda x: (x.fmax(x[:, None]), x.fmin(x[:, None])),
+        lambda: edges().bfloat16(),
+    ),
     "a mask and a list of indices": (
         lambda x: torch.ops.aten._unsafe_masked_index(x, x > 0, [torch.arange(15).flip(0)], 7),
         edges,

@@ -30,7 +30,7 @@ takes its jobs in random order, so a row with fewer than all entries is a random
 | `topk`, `kthvalue`, `mode` | Eager, which alone defines the choice among ties. |
 | `searchsorted`, `bucketize`, `logcumsumexp` | Compiled if the searched or scanned dim has a fixed size. |
 | nearest upsampling | Free of gathers for whole factors of a fixed height and width. Other resampling gathers. |
-| `digamma`, `polygamma`, `erfinv`, `ndtri`, `erfcx`, `log_ndtr`, Bessel I and K | Computed in fp64, so eager on Ascend. |
+| `digamma`, `polygamma`, `erfinv`, `ndtri`, `erfcx`, `log_ndtr`, Bessel I and K | In fp64, so eager on Ascend. |
 | matrix factorisations, FFTs, complex numbers, sizes that depend on the data | Eager. |
 
 ## Method

@@ -102,8 +102,13 @@ def _sign(x: Value) -> Value:
     return x if x.dtype == BOOL else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 
-def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
-    return lambda a, b: where(is_nan(a), b, where(is_nan(b) | a.eq(b), a, combine(name, a, b)))
+def _ignoring_nan(name: str, b: Builder, x: Operand, y: Operand) -> View:
+    def extreme(first: Value, second: Value) -> Value:
+        keeps_first = is_nan(second) | first.eq(second)
+        return where(is_nan(first), second, where(keeps_first, first, combine(name, first, second)))
+
+    # C leaves the choice between 0.0 and -0.0 open. Eager takes the first, but in bf16 the second.
+    return elementwise(b, extreme, *((y, x) if b.out.dtype == torch.bfloat16 else (x, y)))
 
 
 for _name in (
@@ -119,7 +124,7 @@ for _name in ("and", "or", "xor", "not"):
     )
 for _name in ("minimum", "maximum"):
     _simple(functools.partial(combine, _name), _name, f"prims.{_name}", f"{_name[:3]}.other")
-    _simple(_ignoring_nan(_name), f"f{_name[:3]}", f"prims.f{_name[:3]}")
+    lowering(f"f{_name[:3]}", f"prims.f{_name[:3]}")(functools.partial(_ignoring_nan, _name))
 _simple(_unless_integer("round"), "round.default", "prims.round")
 _simple(functools.partial(op, "shl"), "bitwise_left_shift", "__lshift__", "prims.shift_left")
 _simple(functools.partial(op, "shr"), "bitwise_right_shift", "__rshift__", "prims.shift_right_arithmetic")
