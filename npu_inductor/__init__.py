@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from npu_inductor.exporting import export
     from npu_inductor.recording import explain, record
     from npu_inductor.report import Report
+    from npu_inductor.runtime.faults import check_faults
     from npu_inductor.runtime.loading import load
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Report", "explain", "export", "load", "record", "register"]
+__all__ = ["Error", "Report", "check_faults", "explain", "export", "load", "record", "register"]
 
 _MODULES = {
+    "check_faults": "runtime.faults",
     "export": "exporting",
     "load": "runtime.loading",
     "register": "backend",

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_inductor.errors import CaptureError
-from npu_inductor.runtime import capture, variables
+from npu_inductor.runtime import capture, faults, variables
 from npu_inductor.runtime import plan as plans
 from npu_inductor.runtime.captured import CapturingWriter
 from npu_inductor.runtime.executor import Executable, Writer
@@ -33,7 +33,10 @@ def device_function(executable: Executable, boxed: bool) -> Callable[..., tuple[
     ordinary = _Replayer(executable, boxed, direct) if executable.plan.graphs else direct()
 
     def run(*args: Any) -> tuple[Any, ...]:
-        return captured()(*args) if is_capturing() else ordinary(*args)
+        if is_capturing():
+            return captured()(*args)
+        faults.raise_arrived()
+        return ordinary(*args)
 
     return run
 

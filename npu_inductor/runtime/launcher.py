@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from npu_inductor.errors import InternalError, KernelError, KernelIndexError, ToolchainError
+from npu_inductor.errors import InternalError, ToolchainError
 from npu_inductor.runtime import ascend, cuda, profiling, triton_interpreter
 from npu_inductor.runtime import plan as plans
+from npu_inductor.runtime.faults import Faults
 from npu_inductor.runtime.paths import cache_dir
 from npu_inductor.runtime.triton_module import Runner
 
@@ -138,55 +139,16 @@ class _Kernel:
         return best
 
 
-class _Faults:
-    """The word that kernels report to, and a pinned copy that the host can read without waiting for the device."""
-
-    def __init__(self, checks: Sequence[plans.Check], launcher: "Launcher") -> None:
-        self.checks, self.launcher = checks, launcher
-        self.unread = False  # kernels have been launched since the last copy
-        self.captured = False  # a replay may launch them without our knowing
-        with torch.inference_mode(False):
-            self.on_device = self.on_host = torch.zeros(1, dtype=torch.int32, device=launcher.device)
-            if launcher.device.type != "cpu":
-                self.on_host = torch.zeros(1, dtype=torch.int32, device="cpu").pin_memory()
-        self.code = self.on_host.numpy()
-
-    def word(self) -> torch.Tensor:
-        self.unread = True
-        self.captured = self.captured or self.launcher.is_capturing()
-        return self.on_device
-
-    def check(self, wait: bool) -> None:
-        self.fetch(wait)
-        self.report(wait)
-
-    def fetch(self, wait: bool) -> None:
-        if self.on_device is not self.on_host and (self.unread or self.captured or wait):
-            self.on_host.copy_(self.on_device, non_blocking=not wait or self.launcher.is_capturing())
-        self.unread = False
-
-    def report(self, waited: bool) -> None:
-        if not (code := int(self.code[0])) or self.launcher.is_capturing():
-            return
-        self.on_device.zero_()
-        # A blocking copy, because copies that are still on their way would bring the code back.
-        self.on_host.copy_(self.on_device)
-        fault = self.checks[code - 1]
-        prompt = waited or self.on_device is self.on_host
-        late = "" if prompt else " (The device reports this late: it may come from an earlier call.)"
-        raise (KernelIndexError if fault.is_index else KernelError)(fault.message + late)
-
-
 class Launcher:
     def __init__(self, plan: plans.Plan) -> None:
         self.plan, self.device = plan, torch.device(plan.device)
         self.tunes = self.device.type != "cpu" and os.environ.get("NPU_INDUCTOR_AUTOTUNE") != "0"
         self.on_failure: Callable[[InternalError], None] = _without_repro
         self._kernels = {spec.name: _Kernel(spec, self) for spec in plan.kernels + plan.alternatives}
-        self._faults = _Faults(plan.checks, self) if plan.checks else None
+        self._faults = Faults(plan.checks, self.device, self.is_capturing) if plan.checks else None
 
     @property
-    def faults(self) -> _Faults:
+    def faults(self) -> Faults:
         assert self._faults is not None
         return self._faults
 

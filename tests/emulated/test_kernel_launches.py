@@ -1,9 +1,12 @@
 """Generated kernels on the emulated device: faults without host syncs, storage formats, and a second device."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch_npu
 
+import npu_inductor
 from npu_inductor.emulator import counters
 from npu_inductor.errors import KernelIndexError
 
@@ -34,7 +37,8 @@ def test_a_bad_index_raises_by_the_next_call_and_only_once():
     torch.testing.assert_close(fast(table, good), lookup(table, good))
 
 
-def test_a_bad_index_in_a_replay_raises_at_the_next_call():
+def replay_with_a_bad_index():
+    """Gives a good call of the function whose fault is now waiting to be raised."""
     fast, table, rows = compiled(lookup), torch.randn(5, 40).npu(), torch.tensor([4, 0]).npu()
     fast(table, rows)
     graph = torch.npu.NPUGraph()
@@ -43,8 +47,32 @@ def test_a_bad_index_in_a_replay_raises_at_the_next_call():
     rows.fill_(9)
     graph.replay()
     torch.npu.synchronize()
+    return lambda: fast(table, rows.zero_())
+
+
+@pytest.mark.parametrize("next_call", ["the same function", "another function", "check_faults"])
+def test_a_bad_index_in_a_replay_raises_at_the_next_call_and_only_once(next_call):
+    other, x = compiled(lambda t: t + 1), torch.ones(3).npu()
+    other(x)
+    calls = {
+        "the same function": replay_with_a_bad_index(),
+        "another function": lambda: other(x),
+        "check_faults": npu_inductor.check_faults,
+    }
+    with pytest.raises(KernelIndexError, match="out of range"):
+        calls[next_call]()
+    for call in calls.values():
+        call()
+
+
+def test_a_fault_is_not_raised_by_another_threads_function():
+    other, x = compiled(lambda t: t + 1), torch.ones(3).npu()
+    other(x)
+    same_function = replay_with_a_bad_index()
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(other, x).result().tolist() == [2, 2, 2]
     with pytest.raises(KernelIndexError):
-        fast(table, rows.zero_())
+        same_function()
 
 
 @pytest.mark.parametrize("storage", [0, 3, 4, 29])
