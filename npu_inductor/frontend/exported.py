@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import operator
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -54,12 +55,26 @@ class _Function(torch.nn.Module):
         copies = [(value, value._version, value.clone()) for value in reached if _can_change(value)]
         self.restore = lambda: [value.copy_(before) for value, version, before in copies if value._version != version]
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
+        traced = _named_forward(function)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return traced(*args, **kwargs)
 
         with contextlib.suppress(ValueError):  # builtins have none
-            forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        self.forward = forward
+            call.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        self.forward = call
+
+
+def _named_forward(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy under another name, since torch.export keeps the lines of no frames but those named "forward"."""
+    if inspect.ismethod(function):
+        return types.MethodType(_named_forward(function.__func__), function.__self__)
+    if not inspect.isfunction(function):
+        return function
+    code = function.__code__.replace(co_name="forward")
+    renamed = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    renamed.__kwdefaults__ = function.__kwdefaults__
+    return renamed
 
 
 def _reached(function: Any, depth: int = 3) -> list[Any]:

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import io
+import linecache
 import re
 
 import pytest
@@ -335,3 +336,17 @@ def test_what_cannot_be_exported(tmp_path, model, args, settings, error, message
     with pytest.raises(error, match=message):
         npu_inductor.export(model, args, path, **settings)
     assert path.read_bytes() == b"before" and list(tmp_path.iterdir()) == [path]
+
+
+class Owner:
+    def method(self, x, scale=2, *, shift=1):
+        return torch.linalg.det(x * scale + shift)
+
+
+@pytest.mark.parametrize("function", [lambda x: torch.linalg.det(x), Owner().method])
+def test_an_exported_function_is_reported_at_the_users_line(function, tmp_path):
+    with npu_inductor.record() as report:
+        npu_inductor.export(function, (torch.eye(3),), tmp_path / "f.npuz")
+    (fallback,) = report.fallbacks
+    file, line = fallback.location.rsplit(":", 1)
+    assert file == __file__ and "linalg.det" in linecache.getline(file, int(line))
