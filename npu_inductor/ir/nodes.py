@@ -61,7 +61,7 @@ class Call:
     mutates: tuple[Buffer | Opaque, ...] = ()
     has_effect: bool = False  # it stays even if its results are unused, and no step moves across it
     aliases: bool = False  # a result may share memory with an argument
-    by_cpu: bool = False  # arguments go to the CPU, and results come back
+    by_cpu: bool = False  # the vendor's op takes its arguments to the CPU, and brings the results back
     is_library: bool = False
     draws: bool = False  # from torch's generator
 

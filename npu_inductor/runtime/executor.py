@@ -218,9 +218,7 @@ class Writer:
         args = [*map(self.argument, step.args)]
         if step.kwargs:
             args.append(f"**{{{', '.join(f'{key!r}: {self.argument(value)}' for key, value in step.kwargs.items())}}}")
-        call = (
-            f"{self.hold(torch_calls.by_cpu)}({', '.join([op, *args])})" if step.by_cpu else f"{op}({', '.join(args)})"
-        )
+        call = f"{op}({', '.join(args)})"
         tensors: list[plans.Tensor] = []
 
         def target(result: Any) -> str:

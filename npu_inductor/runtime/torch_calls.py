@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_inductor.errors import KernelError
 
@@ -66,12 +65,6 @@ def upload(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
         return torch.ops.aten._to_copy.default(tensor, **options)
     dtype = options.get("dtype") or tensor.dtype
     return torch.full((), tensor.to(dtype).item(), dtype=dtype, device=options["device"])
-
-
-def by_cpu(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    device = next(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
-    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
-    return tree_map_only(torch.Tensor, lambda result: result.to(device), op(*args, **kwargs))
 
 
 def is_container(kind: type) -> bool:
