@@ -40,6 +40,10 @@ def backend(
 
 
 def register() -> None:
-    """Make `backend="npu"` mean this compiler, also where torch_npu has taken that name for its own."""
+    """Make `backend="npu"` mean this compiler, also where torch_npu has taken that name for its own.
+
+    It also lets `torch.cond` and `torch.while_loop` be traced under `torch.autocast("npu")`.
+    """
+    torch_api.let_npu_autocast_into_control_flow()
     ascend.claim_backend(backend)
     tracing.take_name("npu", backend)

@@ -37,6 +37,8 @@ _current: Machine | None = None
 
 
 def _order(version: str) -> tuple[int, ...]:
+    if version == "":  # What torch_npu answers when it cannot tell. It counts as older than any.
+        return ()
     if not isinstance(version, str) or (key := ascend.version_key(version)) is None:
         raise OptionError(f"{version!r} is not a CANN version. Write one like '9.2.0' or '8.1.RC1'.")
     return key

@@ -103,3 +103,11 @@ def unwrap_mutating_call(kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[
 
 def caches_are_disabled() -> bool:
     return bool(torch.compiler.config.force_disable_caches)
+
+
+def let_npu_autocast_into_control_flow() -> None:
+    """torch lets autocast pass through `cond` and its kin on its own devices, and finds no kernel for any other."""
+    cuda, npu = (getattr(DispatchKey, f"Autocast{device}") for device in ("CUDA", "PrivateUse1"))
+    for op in torch._ops._higher_order_ops.values():
+        if not op.non_fallthrough_keys.has(cuda) and npu not in op.py_kernels:
+            op.fallthrough(npu)

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch_npu
-from device_checks import compile_it, run, same, spent, to_npu
+from device_checks import compile_it, cond, run, same, spent, to_npu, while_loop
 
 import npu_inductor
 from npu_inductor.frontend import tracing
@@ -30,6 +30,14 @@ def test_scatter_reduce_in_every_form(cann):
         _, report, (cost,) = run(function, [args], rounds=1)
         assert len(report.fallbacks) == (0 if cann == "9.2.0" else 10)
         assert (cost.host_syncs == 0) == (cann == "9.2.0")
+        assert cost.cpu_round_trips == len(report.fallbacks)
+
+
+def test_a_cann_that_cannot_be_told_counts_as_old():
+    npu_inductor.emulator.install(cann_version="")
+    args = torch.randn(3), torch.tensor([0, 0, 1])
+    _, report, (cost,) = run(lambda x, index: x.scatter_reduce(0, index, x, "sum"), [args], rounds=1)
+    assert "unknown" in report.fallbacks[0].reason and cost.cpu_round_trips == 1
 
 
 def test_scatter_reduce_keeps_its_destination(cann):
@@ -119,10 +127,37 @@ def test_add_in_place_and_out_across_dtypes(cann):
     same(on_device, function(cases))
 
 
-def test_register_takes_the_name_from_the_vendor(monkeypatch):
+@pytest.fixture
+def registered(monkeypatch):
     monkeypatch.setitem(tracing.registry._COMPILER_FNS, "npu", tracing.registry.lookup_backend("npu"))
     monkeypatch.setattr(torch_npu.dynamo, "_global_npu_backend", {})
     npu_inductor.register()
+
+
+def test_register_lets_a_branch_train_under_autocast(registered):
+    def function(x, p):
+        return cond(p, lambda x: layer(x).relu(), lambda x: layer(x) * 2, (x,))
+
+    layer, x = torch.nn.Linear(4, 4).npu(), torch.randn(3, 4).npu()
+    compiled = compile_it(function)
+    for taken in (True, False) * 2:
+        with torch.autocast("npu", torch.float16):
+            results = [form(x, torch.tensor(taken).npu()) for form in (compiled, function)]
+        assert results[0].dtype == torch.float16
+        same(*((result, torch.autograd.grad(result.sum(), layer.weight)) for result in results))
+
+
+@torch.no_grad()
+def test_register_lets_a_loop_run_under_autocast(registered):
+    def function(x, trips):
+        return while_loop(lambda k, y: k < 3, lambda k, y: (k + 1, (y @ x).float()), (trips, x.clone()))
+
+    args = to_npu((torch.randn(4, 4), torch.tensor(0)))
+    with torch.autocast("npu", torch.float16):
+        same(compile_it(function)(*args), function(*args))
+
+
+def test_register_takes_the_name_from_the_vendor(registered):
     x = torch.randn(5)
     with warnings.catch_warnings(), npu_inductor.record() as report:
         warnings.filterwarnings("error", message=".*register")
