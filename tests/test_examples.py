@@ -24,8 +24,8 @@ PRINTS = {
 }
 
 
-def in_child(script, folder, **variables):
-    command = [sys.executable, str(script)]
+def in_child(script, folder, *runner, **variables):
+    command = [sys.executable, *runner, str(script)]
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -66,3 +66,8 @@ def test_page(page, run, tmp_path):
     assert blocks, f"{page} has no code to run"
     (script := tmp_path / "page.py").write_text("\n".join(blocks))
     run(script)
+
+
+def test_the_first_ascend_program_on_the_emulator(tmp_path):
+    (script := tmp_path / "first.py").write_text(BLOCK.findall((ROOT / "docs/ascend.md").read_text())[0])
+    assert "1 graph for ascend" in in_child(script, tmp_path, "-m", "npu_inductor.emulator")
