@@ -26,7 +26,7 @@ class Faults:
             self.on_device = self.on_host = torch.zeros(1, dtype=torch.int32, device=device)
             if device.type != "cpu":
                 self.on_host = torch.zeros(1, dtype=torch.int32, device="cpu").pin_memory()
-        self.code = ctypes.c_int32.from_buffer(self.on_host.numpy())
+        self.code = ctypes.c_int32.from_buffer(self.on_host.numpy().data)
         if device.type != "cpu":
             _words[weakref.ref(self, _words.pop)] = self.code
 
