@@ -88,6 +88,11 @@ class Kernel:
         return any(isinstance(value, Checked) for value in self.values)
 
     @cached_property
+    def may_fail_to_launch(self) -> bool:
+        """Whether the host can fail to compute its scalars. It then must not try unless the kernel is to run."""
+        return any(map(sz.may_raise, self._scalars()))
+
+    @cached_property
     def cost(self) -> int:
         """Arithmetic at one point, roughly in vector instructions."""
         return sum(OPS[value.name].cost for value in self.values if isinstance(value, Op))

@@ -40,6 +40,8 @@ class Apply(sympy.Function):
 
 
 _APPLY = {name: type(name, (Apply,), {}) for name in expressions.FUNCTIONS}
+# These have a value whatever their arguments are.
+_TOTAL = ("max", "min", "abs", "where", "float", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not")
 
 
 def is_static(value: Scalar) -> bool:
@@ -168,6 +170,26 @@ def kind(value: Scalar) -> type:
     if isinstance(value, Apply) and (result := expressions.FUNCTIONS[type(value).__name__].kind):
         return result
     return float if any(kind(arg) is float for arg in value.args) else int
+
+
+def may_raise(value: Scalar) -> bool:
+    """Whether evaluating it can fail, as a division by zero does."""
+    return not (is_static(value) or all(map(_is_defined, value.atoms(Apply))))
+
+
+def _is_defined(call: Apply) -> bool:
+    name = type(call).__name__
+    if name in ("div", "floordiv", "mod"):
+        return _is_positive(call.args[1])
+    if name in ("sqrt", "log", "log2", "pow"):
+        return _is_positive(call.args[0])
+    if name in ("int", "floor", "ceil", "round"):  # only a float from outside can be infinite or NaN
+        return all(kind(symbol) is not float for symbol in call.free_symbols)
+    return name in _TOTAL
+
+
+def _is_positive(value: sympy.Expr) -> bool:
+    return _is_positive(value.args[0]) if type(value).__name__ in ("float", "sqrt", "pow") else bounds(value)[0] > 0
 
 
 def hint(value: Size) -> int:

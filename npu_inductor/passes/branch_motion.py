@@ -108,7 +108,7 @@ def _draws(step: nodes.Step) -> bool:
 def _cannot_raise(step: nodes.Step) -> bool:
     if isinstance(step, nodes.Call):
         return step.is_library and not (step.draws or step.bindings)
-    return isinstance(step, Dense) or (isinstance(step, Kernel) and not step.checks)
+    return isinstance(step, Dense) or (isinstance(step, Kernel) and not (step.checks or step.may_fail_to_launch))
 
 
 def absorb_neighbours(program: nodes.Program) -> nodes.Program | None:
@@ -166,6 +166,7 @@ def _nearest(
             break
         if (
             isinstance(step, Kernel)
+            and not step.may_fail_to_launch
             and step.writes.isdisjoint(nodes.resources(branch.predicate))
             and suits(step, branch)
         ):

@@ -74,6 +74,8 @@ def _results(
     # A host predicate may be all that keeps a side's sizes in range.
     if not isinstance(branch.predicate, View) or len(kernels) < len(steps):
         return None
+    if any(kernel.may_fail_to_launch for kernel in kernels):
+        return None
     if any(k.inner_axes or k.scatters or k.checks or any(access.gathers for access in k.accesses) for k in kernels):
         return None
     own, inside = Counter(buffer for kernel in kernels for buffer in kernel.writes), editing.uses(steps)

@@ -171,6 +171,8 @@ class Strategies:
                 return "its sides give different sizes or numbers"
             if isinstance(step, nodes.Assign | nodes.Assert):
                 return f"{_named(step)} needs a value on the host"
+            if isinstance(step, Kernel) and step.may_fail_to_launch:
+                return "a side computes a Python number that may be undefined when it is not taken"
             if isinstance(step, nodes.While):
                 return f"{_named(step)} is a loop, which the host drives"
         return ""

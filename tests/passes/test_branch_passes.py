@@ -188,3 +188,14 @@ def test_a_strategy_that_cannot_serve_says_why(target, options, why):
 def test_numerics_are_checked_on_the_side_taken(target, function):
     args = [torch.randn(4, 8), torch.randn(8, 8)][: function.__code__.co_argcount - 1]
     check(function, *args, target=target, options={"check_numerics": True})
+
+
+@pytest.mark.parametrize("target", harness.TARGETS)
+@pytest.mark.parametrize("number", [lambda n: 1 / n, lambda n: 7 // n, lambda n: 7 % n])
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_the_numbers_of_a_side_not_taken_are_not_computed(number, target):
+    def scale(x, count):
+        n = count.item()
+        return torch.cond(n != 0, lambda x: x * number(n), lambda x: x + 1, (x,))
+
+    harness.check(scale, torch.randn(5), torch.tensor(2), more=[(torch.randn(5), torch.tensor(0))], target=target)
