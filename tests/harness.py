@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 
 import npu_inductor
 from npu_inductor import pipeline
+from npu_inductor.frontend import torch_api
 from npu_inductor.ir.interpreter import interpret
 from npu_inductor.options import Options
 from npu_inductor.targets import host
@@ -19,7 +20,8 @@ def interpreted(module, example_inputs, options=None):
     """A backend that runs the optimised IR in the interpreter."""
 
     def compile_graph(graph, inputs):
-        program = pipeline.optimise(graph, host.describe(), Options.parse(options))
+        with torch_api.outside_tracing():
+            program = pipeline.optimise(graph, host.describe(), Options.parse(options))
 
         def run(args):
             return interpret(program, args)

@@ -1,6 +1,8 @@
 """`freezing`: which inputs count as constants, and the guards that keep that true."""
 
-from collections.abc import Sequence
+import ctypes
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._guards import TracingContext
+
+_SAMPLE_BYTES = 32
 
 
 def weights(module: fx.GraphModule, example_inputs: Sequence[Any]) -> dict[int, torch.Tensor]:
@@ -37,4 +41,30 @@ def freeze(module: fx.GraphModule, example_inputs: Sequence[Any]) -> dict[int, t
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
         if not value.is_inference():  # those keep no count of their updates
             install_guard(AttrSource(source, "_version").make_guard(GuardBuilder.EQUALS_MATCH))
+    if frozen:
+        code, unchanged = ["___frozen_weights_unchanged()"], {"___frozen_weights_unchanged": _watch(frozen.values())}
+        install_guard(
+            source.make_guard(lambda builder, _: builder.add_python_lambda_leaf_guard_to_root(code, code, unchanged))
+        )
     return frozen
+
+
+def _watch(tensors: Iterable[torch.Tensor]) -> Callable[[], bool]:
+    """Tells whether the weights lie where they did, and on the CPU, whether they begin with the same bytes.
+
+    Fused optimizers, batch norm's statistics and writes through `.data` all pass by torch's count of updates.
+    """
+    seen = []
+    for tensor in (tensor for tensor in tensors if tensor.layout == torch.strided):
+        elements = tensor.numel() if tensor.is_contiguous() else 1
+        length = min(elements * tensor.itemsize, _SAMPLE_BYTES) if tensor.is_cpu else 0
+        memory = (ctypes.c_char * length).from_address(tensor.data_ptr())
+        seen.append((weakref.ref(tensor), tensor.data_ptr(), memory, memory.raw))
+
+    def unchanged() -> bool:
+        for reference, address, memory, sample in seen:
+            if (tensor := reference()) is None or tensor.data_ptr() != address or memory.raw != sample:
+                return False
+        return True
+
+    return unchanged

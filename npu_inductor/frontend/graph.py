@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from npu_inductor.errors import LimitError
-from npu_inductor.frontend import calls, control_flow, tensors, torch_api
+from npu_inductor.frontend import calls, control_flow, tensors, torch_api, views
 from npu_inductor.frontend.builder import Builder
 from npu_inductor.frontend.limits import MAX_NESTING
 from npu_inductor.frontend.numbers import Numbers
@@ -73,6 +73,8 @@ class GraphLowering:
     def __init__(self, builder: Builder, scope: Scope, caller: Origin, depth: int) -> None:
         self.b, self.scope, self.caller, self.depth = builder, scope, caller, depth
         self.partitioner, self.numbers = Partitioner(builder, scope), Numbers(builder)
+        # A value with other strides than eager's is copied once for all its views, so that they share memory.
+        self.viewed: dict[fx.Node, Any] = {}
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[Any, ...]:
         env: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
@@ -86,13 +88,18 @@ class GraphLowering:
                     node.meta["val"] = value
             elif node.op == "call_function":
                 env[node] = self._lower(node, _origin(node, self.caller), env)
+        env.update(self.viewed)
         return tuple(tensors.leaves(_resolve(module.graph.output_node().args[0], env.__getitem__)))
 
     def _lower(self, node: fx.Node, origin: Origin, env: Mapping[fx.Node, Any]) -> Any:
         b, mark = self.b, len(self.b.steps)
         b.origin = origin
         b.path.append(node)
-        value = self._call(node, *_resolve((node.args, node.kwargs), env.__getitem__))
+        args, kwargs = _resolve((node.args, node.kwargs), env.__getitem__)
+        if views.may_be_view(node.target) and isinstance(base := node.args[0], fx.Node):
+            self.viewed[base] = tensors.conform(b, self.scope, self.viewed.get(base, args[0]), base.meta["val"])
+            args = (self.viewed[base], *args[1:])
+        value = self._call(node, args, kwargs)
         b.eager_launches += _launches(node.target, node.meta.get("val"), b.steps[mark:])
         if b.options.check_numerics:
             written = frozenset[nodes.Resource]().union(*(step.writes for step in b.steps[mark:]))

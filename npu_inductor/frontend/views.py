@@ -17,8 +17,14 @@ aten = torch.ops.aten
 _UNMARKED = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
 
+def may_be_view(op: Any) -> bool:
+    return (
+        isinstance(op, torch_api.OpOverload) and (op.is_view or op in _UNMARKED) and op.namespace in ("aten", "prims")
+    )
+
+
 def is_view(op: torch_api.OpOverload, traced_args: tuple[Any, ...], traced: Any) -> bool:
-    if not (op.is_view or op in _UNMARKED) or op.namespace not in ("aten", "prims"):
+    if not may_be_view(op):
         return False
     # Some, such as `reshape` and `to`, only may be views.
     certain = op in _UNMARKED or torch_api.decomposition(op) != op.decompose

@@ -23,6 +23,8 @@ def fold_constants(program: nodes.Program) -> nodes.Program:
     constants = dict(program.constants)
     writers = Counter(written for step in nodes.all_steps(program.steps) for written in nodes.own_writes(step))
     writers.update(nodes.resources(program.outputs) | program.given)  # a result must be a new tensor at each call
+    for call in nodes.all_steps(program.steps):  # and an eager view may be one
+        writers.update(call.reads - program.given if isinstance(call, nodes.Call) and call.aliases else ())
     fixed = {holder for holder in constants if isinstance(holder, Buffer) and writers[holder] == 1}
 
     def fold(region: nodes.Region) -> nodes.Region:

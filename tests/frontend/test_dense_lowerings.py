@@ -90,6 +90,10 @@ def test_convolutions_keep_eagers_layout(target):
     assert not report.library_calls
 
 
+def test_views_of_a_convolution_share_its_memory():
+    check(lambda x, w: (y := F.conv2d(x, w), y[0], y.flatten(1)), randn(2, 4, 6, 6), randn(4, 4, 1, 1), **CLOSE)
+
+
 def test_convolutions_train():
     check(Block().eval(), randn(2, 3, 9, 8), backward=True, **CLOSE)
 
@@ -113,3 +117,37 @@ def test_freezing_never_serves_stale_weights():
         first[0].weight.mul_(2)
         torch.testing.assert_close(run(first, x), first(x))
     assert len(report.plans) == 3
+
+
+def fused_step(model):
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+UNCOUNTED_UPDATES = {
+    "running statistics": lambda model: model.train()(randn(4, 8)),
+    "fused optimizer": fused_step,
+    "new data": lambda model: setattr(model[0].weight, "data", randn(8, 8)),
+    "write through data": lambda model: model[0].weight.data.mul_(2),
+    "moved memory": lambda model: model.share_memory()[0].bias.data[-1].add_(1),
+}
+
+
+@pytest.mark.parametrize("name", UNCOUNTED_UPDATES)
+@torch.no_grad()
+def test_freezing_sees_updates_that_torch_does_not_count(name):
+    torch._dynamo.reset()
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval(), randn(4, 8)
+    compiled = compile_for(model, options={"freezing": True})
+    compiled(x)
+    UNCOUNTED_UPDATES[name](model)
+    model.eval()
+    torch.testing.assert_close(compiled(x), model(x), **CLOSE)
+
+
+def test_an_eager_view_does_not_hand_out_a_folded_constant():
+    torch._dynamo.reset()
+    compiled = compile_for(lambda x: (torch.view_as_complex(torch.tensor([1.0, 2.0]) * 2), x + 1))
+    compiled(randn(3))[0].zero_()
+    assert compiled(randn(3))[0] == 2 + 4j
