@@ -33,6 +33,18 @@ def _product(*factors: Scalar) -> Scalar:
     return sizes.product(factors)
 
 
+def _ceil_div(a: Scalar, b: Scalar) -> Scalar:
+    return normal(-apply("floordiv", -a, b))
+
+
+def _truncated(value: Scalar) -> Scalar:
+    return apply("float", apply("int", value))
+
+
+def _arm(value: Scalar, condition: Scalar) -> tuple[Scalar, Scalar]:
+    return value, condition
+
+
 def _piecewise(*arms: tuple[Scalar, Scalar]) -> Scalar:
     result = 0
     for value, condition in reversed(arms):
@@ -45,9 +57,9 @@ _CLASSES: dict[str, Callable[..., Scalar]] = {
     "Add": _sum,
     "Mul": _product,
     "Identity": normal,
-    "CeilDiv": lambda a, b: normal(-apply("floordiv", -a, b)),
-    "TruncToFloat": lambda a: apply("float", apply("int", a)),
-    "ExprCondPair": lambda value, condition: (value, condition),
+    "CeilDiv": _ceil_div,
+    "TruncToFloat": _truncated,
+    "ExprCondPair": _arm,
     "Piecewise": _piecewise,
     **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), _power),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), _named("floordiv")),
