@@ -14,7 +14,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, detect_fake_mode
 
 from npu_inductor.errors import Error
-from npu_inductor.frontend import decompositions, freezing, limits, randomness, recomputation
+from npu_inductor.frontend import decompositions, freezing, limits, overlap, randomness, recomputation
 from npu_inductor.runtime.executor import Executable
 
 
@@ -43,6 +43,7 @@ def compile_graphs(
         return _boxed(executable)
 
     wrapped = (tracer or trace)(module, example_inputs, training, inference)
+    overlap.guard(module, example_inputs)
     return bare[0] if bare else wrapped
 
 

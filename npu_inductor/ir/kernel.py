@@ -133,6 +133,14 @@ class Kernel:
             result[value] = axes
         return result
 
+    @cached_property
+    def depth_of(self) -> dict[Value, int]:
+        """The longest chain of reductions that leads to each value."""
+        result: dict[Value, int] = {}
+        for value in self.values:
+            result[value] = max((result[arg] for arg in value.args), default=0) + isinstance(value, Reduce)
+        return result
+
     def footprint(self, access: Access) -> int:
         """Typical bytes that an access moves through memory."""
         axes = access.index.axes.union(*(self.axes_of[arg] for arg, _ in access.gathers))

@@ -31,9 +31,7 @@ class Schedule(NamedTuple):
 def schedule(kernel: Kernel) -> Schedule:
     """Within a sweep, emitters do all of a point's loads before its stores."""
     inner = kernel.inner_axes
-    level: dict[Value, int] = {}
-    for value in kernel.values:
-        level[value] = max((level[arg] for arg in value.args), default=0) + isinstance(value, Reduce)
+    level = kernel.depth_of
     reduces = [value for value in kernel.values if isinstance(value, Reduce)]
     along = [store for store in kernel.stores if inner and (store.scatters or store.access.index.axes & inner)]
     ready = [max(level[value] for value in (store.value, *store.access.args)) for store in along]

@@ -37,6 +37,8 @@ def is_legal(kernel: Kernel, target: Target) -> bool:
         or len({access.buffer for access in kernel.accesses}) > target.max_buffers
     ):
         return False
+    if kernel.inner_axes and max(kernel.depth_of.values()) > target.max_depth:
+        return False
     written = {store.access.buffer: store.access for store in kernel.stores}
     read = [load.access for load in kernel.loads if load.access.buffer in written]
     return len(written) == len(kernel.stores) and all(

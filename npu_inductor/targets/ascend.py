@@ -94,6 +94,7 @@ def describe(device: torch.device, soc: str | None = None, cann_version: str | N
         device,
         has_fp64=False,
         max_values=200,
+        max_depth=4,  # the vendor's compiler takes about a minute over a chain of twelve
         max_buffers=24,
         cores=cores,
         max_programs=min(cores, GRID_LIMIT),

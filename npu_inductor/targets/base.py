@@ -13,6 +13,8 @@ class Target:
     # Fusion stops here, so that a kernel's live values fit the registers or the on-chip buffer.
     max_values: int = 400
     max_buffers: int = 48
+    # Each further reduction in a chain is one more sweep over the row, which may compute all before it again.
+    max_depth: int = 8
 
     def scatter_reduce_refusal(self) -> str | None:
         """Why `scatter_reduce` runs eagerly here by default, if it does."""

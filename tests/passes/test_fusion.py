@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import TARGETS, check
+from harness import TARGETS, check, compile_for
 from torch import randn
 
 from npu_inductor.runtime import plan
@@ -85,3 +85,23 @@ def test_repeated_work_is_done_once_but_results_stay_apart():
     (compiled,) = check(layers, randn(8, 8), randn(8, 8)).plans
     assert "".join(compiled.units).count("NPU_RUN(") == 4
     assert compiled.kernels[0].source.count("store(") == 3  # one softmax, and both results
+
+
+def test_a_long_chain_of_reductions_is_cut():
+    def chain(x):
+        for _ in range(6):
+            x = x - x.amax(-1, keepdim=True) * 0.5
+        return x
+
+    check(chain, randn(64, 40), target="ascend", kernels=2)
+
+
+def test_arguments_that_come_to_overlap_compile_anew():
+    def update(x, y):
+        x.add_(1)
+        return x * y
+
+    torch._dynamo.reset()
+    fast, line, copy = compile_for(update), torch.arange(9.0), torch.arange(9.0)
+    fast(randn(8), randn(8))
+    torch.testing.assert_close((fast(line[:8], line[1:]), line), (update(copy[:8], copy[1:]), copy))
