@@ -1,4 +1,4 @@
-"""Guards which updated inputs share memory with others. Tracing settles that once, and torch does not check it again."""
+"""Guards which updated inputs share memory with others. Tracing settles that, and torch never checks it again."""
 
 from collections import Counter
 from collections.abc import Sequence
