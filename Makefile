@@ -17,10 +17,10 @@ demo: $(RUN)
 	$(BIN)/python examples/emulated_early_exit.py
 
 test: $(DEV) vendor
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m "not slow and not install" $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -m "not slow and not install" $(PYTEST_FLAGS)
 
 test-all: $(DEV) vendor
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 wheel-check: $(DEV)
 	$(BIN)/python -m pytest -m install $(PYTEST_FLAGS)

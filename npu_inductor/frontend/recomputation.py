@@ -18,6 +18,9 @@ def partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.G
     """By torch's minimum cut. What draws from the generator is always saved, so checkpointing keeps just the seeds."""
     for node in joint.graph.nodes:
         _respell(node)
+        if node.target is aten._log_softmax.default and aten.nll_loss_forward.default in (u.target for u in node.users):
+            # The loss fuses with it in both passes, so a matrix the size of the logits need never be stored.
+            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=math.inf)
         if node.target is aten._unsafe_index_put.default:
             node.update_arg(1, fx.map_arg(node.args[1], _own_range))
         if "recompute" in node.meta and randomness.draws(node.target, node.args, node.kwargs):

@@ -149,7 +149,9 @@ class Scheme:
             "hoisted": hoisted,
             "body": body + self._stores(kernel.stores),
         }
-        return "transposed", {**self._nest(rows, across), **fields}
+        # Long runs pay once the tensors leave the last cache. Until then, a tile that stays in the first does.
+        height, width = (128, 256) if kernel.footprint(tiles[0].access) > 8 << 20 else (16, 64)
+        return "transposed", {**self._nest(rows, across), **fields, "height": height, "width": width}
 
     def _transposed(self) -> tuple[int | None, list[Load]]:
         """The axis along which the strided loads are contiguous, if there is one, and those loads."""
