@@ -132,7 +132,9 @@ def _scratch(value: Value) -> int:
     """Words that an op needs while it runs, beside its result."""
     if isinstance(value, Op):
         return _SCRATCH.get(value.name, 3 if OPS[value.name].cost >= _COSTLY else 0)
-    return 4 if isinstance(value, Scan) else 2 if isinstance(value, Checked) else isinstance(value, Position | Reduce)
+    if isinstance(value, Scan):  # over a tile of few rows, it takes several times the tile's own size
+        return 24
+    return 2 if isinstance(value, Checked) else isinstance(value, Position | Reduce)
 
 
 def _peak(kernel: Kernel, moves_boxes: bool) -> Counter[Axes]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from npu_inductor.ir import nodes
 from npu_inductor.ir.kernel import Kernel
-from npu_inductor.ir.values import Access, Value, cast
+from npu_inductor.ir.values import Access, Value, cast, walk
 from npu_inductor.passes.alignment import align
 from npu_inductor.targets.base import Target
 
@@ -39,6 +39,10 @@ def is_legal(kernel: Kernel, target: Target) -> bool:
         return False
     if kernel.inner_axes and max(kernel.depth_of.values()) > target.max_depth:
         return False
+    if not target.float_indices:
+        indices = walk(value for access in kernel.accesses for value, _ in access.gathers)
+        if any(value.dtype.is_floating_point for value in indices):
+            return False
     written = {store.access.buffer: store.access for store in kernel.stores}
     read = [load.access for load in kernel.loads if load.access.buffer in written]
     return len(written) == len(kernel.stores) and all(

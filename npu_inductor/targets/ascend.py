@@ -95,6 +95,7 @@ def describe(device: torch.device, soc: str | None = None, cann_version: str | N
         has_fp64=False,
         max_values=200,
         max_depth=4,  # the vendor's compiler takes about a minute over a chain of twelve
+        float_indices=False,  # its analysis of addresses fails on them
         max_buffers=24,
         cores=cores,
         max_programs=min(cores, GRID_LIMIT),

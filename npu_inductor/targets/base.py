@@ -15,6 +15,8 @@ class Target:
     max_buffers: int = 48
     # Each further reduction in a chain is one more sweep over the row, which may compute all before it again.
     max_depth: int = 8
+    # Whether an index may be computed from floats in the kernel that uses it.
+    float_indices: bool = True
 
     def scatter_reduce_refusal(self) -> str | None:
         """Why `scatter_reduce` runs eagerly here by default, if it does."""
