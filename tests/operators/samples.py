@@ -48,6 +48,8 @@ def _edges(op, dtype):
         values = torch.tensor(_EDGES).to(dtype)
     else:
         values = torch.tensor([0, 1, -1, 2, -3, 7, 100, torch.iinfo(dtype).max, torch.iinfo(dtype).min]).to(dtype)
+        if op.name == "lcm" or op.variant_test_name == "trunc_rounding":
+            values = values[:-1]  # eager itself dies of SIGFPE on the least integer over -1
     if isinstance(op, UnaryUfuncInfo):
         return SampleInput(values, kwargs=op.sample_kwargs("cpu", dtype, values)[0])
     others = values[values != 0] if op.rhs_make_tensor_kwargs.get("exclude_zero") else values
