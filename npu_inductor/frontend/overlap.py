@@ -28,7 +28,7 @@ def guard(module: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
         return
 
     def sharers(*tensors: torch.Tensor) -> list[int]:
-        storages = list(map(torch._C._storage_address, tensors))
+        storages = list(map(torch._C._storage_address, tensors))  # type: ignore[attr-defined]
         counts = Counter(storages)
         return [counts[storages[position]] for position in updated]
 
