@@ -24,7 +24,7 @@ def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.
     steps = planner.region(program.steps, set(program.given), nodes.resources(program.outputs))
     every = list(nodes.all_steps(program.steps))
     calls = [step for step in every if isinstance(step, nodes.Call)]
-    written = frozenset[nodes.Resource]().union(*(step.writes for step in program.steps))
+    written = editing.written(program.steps)
     return plan.Plan(
         target=target.name,
         device=str(target.device),
@@ -106,7 +106,7 @@ class _Planner:
         self.target, self.emitter = target, emitter
         self.top = program.steps
         self.uses = editing.uses(program.steps)
-        written = frozenset[nodes.Resource]().union(*(step.writes for step in program.steps))
+        written = editing.written(program.steps)
         self.uses.update(nodes.resources((program.outputs, list(program.constants))) | (written & program.given))
         # These come into being by being assigned.
         self.assigned = {
@@ -126,7 +126,7 @@ class _Planner:
         for group, emitted in self._groups(region):
             uses = editing.uses(group)
             inside = {used for used, count in uses.items() if count == self.uses[used] and used not in existing}
-            written = frozenset[nodes.Resource]().union(*(step.writes for step in group))
+            written = editing.written(group)
             fresh = [buffer for buffer in uses.keys() - existing - self.assigned if isinstance(buffer, Buffer)]
             for buffer in _by_name(fresh):
                 # A result whose size depends on the branch taken is allocated inside the branch.

@@ -16,7 +16,7 @@ from npu_inductor.frontend.limits import MAX_NESTING
 from npu_inductor.frontend.numbers import Numbers
 from npu_inductor.frontend.partition import Partitioner
 from npu_inductor.frontend.scalars import CONDITIONS, Scope
-from npu_inductor.ir import nodes, sizes
+from npu_inductor.ir import editing, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.kernel import Origin
 from npu_inductor.options import Options
@@ -102,7 +102,7 @@ class GraphLowering:
         value = self._call(node, args, kwargs)
         b.eager_launches += _launches(node.target, node.meta.get("val"), b.steps[mark:])
         if b.options.check_numerics:
-            written = frozenset[nodes.Resource]().union(*(step.writes for step in b.steps[mark:]))
+            written = editing.written(b.steps[mark:])
             for part, view in enumerate(tensors.leaves(value)):
                 if isinstance(view, View):
                     b.named[view] = nodes.Meaning(view, tuple(b.path), part)

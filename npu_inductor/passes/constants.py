@@ -1,13 +1,12 @@
 """Work done once, at compile time: kernels that read only constants are run, and weights are packed."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from npu_inductor.errors import KernelError
-from npu_inductor.ir import dense, nodes, sizes
+from npu_inductor.ir import dense, editing, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.interpreter import Machine
@@ -21,8 +20,8 @@ _WINOGRAD_LEAST = 16
 def fold_constants(program: nodes.Program) -> nodes.Program:
     """A result is folded only if it is no larger than twice what it is made from."""
     constants = dict(program.constants)
-    writers = Counter(written for step in nodes.all_steps(program.steps) for written in nodes.own_writes(step))
-    writers.update(nodes.resources(program.outputs) | program.given)  # a result must be a new tensor at each call
+    writers = editing.writers(program)
+    writers.update(nodes.resources(program.outputs) - program.given)  # a result must be a new tensor at each call
     for call in nodes.all_steps(program.steps):  # and an eager view may be one
         writers.update(call.reads - program.given if isinstance(call, nodes.Call) and call.aliases else ())
     fixed = {holder for holder in constants if isinstance(holder, Buffer) and writers[holder] == 1}
@@ -64,7 +63,7 @@ def _pruned(program: nodes.Program) -> nodes.Program:
 def pack_weights(program: nodes.Program) -> nodes.Program:
     """Constant weights are packed now. Any other weight of a convolution is packed at each call."""
     constants = dict(program.constants)
-    fixed = constants.keys() - frozenset().union(*(step.writes for step in program.steps))
+    fixed = constants.keys() - editing.written(program.steps)
     packed: dict[tuple[View, str], View] = {}
 
     def pack(region: nodes.Region) -> nodes.Region:

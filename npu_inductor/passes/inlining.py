@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from npu_inductor.ir import index, nodes, sizes
+from npu_inductor.ir import editing, index, nodes, sizes
 from npu_inductor.ir.buffers import Buffer
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.values import Load, cast
@@ -20,12 +20,10 @@ _CHEAP = 10
 
 def inline_producers(program: nodes.Program, target: Target) -> nodes.Program:
     """The producers stay; dead code removal takes those that nothing reads any more."""
-    steps = list(nodes.all_steps(program.steps))
-    writers = Counter(written for step in steps for written in nodes.own_writes(step))
-    writers.update(program.given)
+    writers = editing.writers(program)
     demand: Counter[Buffer] = Counter()
     stored = set(nodes.resources(program.outputs))
-    for step in steps:
+    for step in nodes.all_steps(program.steps):
         if not isinstance(step, Kernel):
             stored |= nodes.own_reads(step)
             continue
