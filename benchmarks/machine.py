@@ -37,7 +37,26 @@ def _best(work: Callable[[], Any]) -> float:
     return min(once() for _ in range(7))
 
 
-def describe() -> dict[str, Any]:
+def describe(device: str = "cpu") -> dict[str, Any]:
+    return _describe_cpu() if device == "cpu" else _describe_card(device)
+
+
+def _describe_card(device: str) -> dict[str, Any]:
+    module, data = torch.get_device_module(device), torch.randn(1 << 14, 1 << 14, device=device)
+    square = data[:4096, :4096].contiguous()
+
+    def seconds(work: Callable[[], Any]) -> float:
+        return _best(lambda: ([work() for _ in range(10)], module.synchronize())) / 10
+
+    return {
+        "device": module.get_device_name(),
+        "torch": torch.__version__,
+        "flops": 2 * len(square) ** 3 / seconds(lambda: square @ square),
+        "bandwidth": 2 * data.nbytes / seconds(data.neg_),
+    }
+
+
+def _describe_cpu() -> dict[str, Any]:
     isa, threads = toolchain.best_isa(), torch.get_num_threads()
     header = "".join(templates.verbatim(f"cpp/{name}") for name in ("simd.h", "simd_ops.h"))
     spin = native.load(toolchain.build([header + _ARITHMETIC], isa)).spin

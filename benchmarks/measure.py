@@ -21,12 +21,14 @@ Step = Callable[[], Any]
 OURS, ONNX = "ours", "onnxruntime"
 
 
-def settings(device: str, frozen: bool) -> dict[str, dict[str, Any]]:
+def settings(device: str, frozen: bool, is_model: bool) -> dict[str, dict[str, Any]]:
     """The arguments of `torch.compile` for each contender. Inductor has no backend for an npu."""
-    ours = {"backend": "npu_inductor", "options": {"freezing": frozen, **({} if device == "cpu" else {"graphs": True})}}
-    if device == "cpu":
-        return {OURS: ours, "inductor": {}, "inductor tuned": {"options": {"freezing": frozen, "cpp_wrapper": True}}}
-    return {OURS: ours, "inductor": {"mode": "reduce-overhead"}} if device == "cuda" else {OURS: ours}
+    graphs = (
+        True if is_model and device != "cpu" else "auto"
+    )  # with few kernels a graph's copies cost more than it saves
+    ours = {"backend": "npu_inductor", "options": {"freezing": frozen, "graphs": graphs}}
+    tuned = {"options": {"freezing": frozen, "cpp_wrapper": True}} if device == "cpu" else {"mode": "reduce-overhead"}
+    return {OURS: ours} if device == "npu" else {OURS: ours, "inductor": {}, "inductor tuned": tuned}
 
 
 def step_of(function: Callable[..., Any], case: Case) -> Step:
@@ -99,7 +101,8 @@ def peak_bytes(step: Step) -> int:
     return peak
 
 
-def measure(workload: Workload, device: str, seconds: float, peers: bool) -> dict[str, Any]:
+def measure(workload: Workload, device: str, seconds: float, peers: bool, take_turn: Step) -> dict[str, Any]:
+    """`take_turn` returns when nothing else runs on the machine."""
     case = workload.case()
     if isinstance(case.function, torch.nn.Module):
         case.function.to(device)
@@ -113,7 +116,7 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool) -> dic
         name: lambda arguments=arguments: step_of(  # type: ignore[misc]
             torch.compile(own_entry(case.function), fullgraph=True, dynamic=workload.dynamic, **arguments), case
         )
-        for name, arguments in settings(device, frozen=not case.backward).items()
+        for name, arguments in settings(device, not case.backward, workload.family == "models").items()
         if peers or name == OURS
     }
     if (
@@ -128,14 +131,20 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool) -> dic
         for name, make in makers.items():
             try:
                 # Inductor decides on freezing while Dynamo traces, before it sees its options.
-                with torch._inductor.config.patch(freezing=name == "inductor tuned" and not case.backward):
-                    got = (step := make())()
+                with torch._inductor.config.patch(
+                    freezing=(name, device, case.backward) == ("inductor tuned", "cpu", False)
+                ):
+                    step = make()
+                    for _ in range(1 if device == "cpu" else 3):  # the result to check is that of a replay
+                        got = step()
                 torch.testing.assert_close(got, wanted, rtol=case.tolerance, atol=case.tolerance)
                 steps[name] = step
             except Exception as error:
                 if name == OURS:
                     raise
                 failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    wait()
+    take_turn()
     result = {"family": workload.family, "workload": workload.label, "seconds": interleaved(steps, wait, seconds)}
     moved = sum(t.nbytes for t in pytree.tree_leaves((case.args, wanted)))
     result |= {"failures": failures, "bytes": moved, "flops": counter.get_total_flops() if counter else 0}

@@ -26,19 +26,19 @@ def _time(seconds: float | None) -> str:
     return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
 
 
-def row(result: Result, machine: Result | None) -> str:
+def row(result: Result, machine: Result) -> str:
     times, peaks = result["seconds"], result.get("peak_bytes", {})
     cells = [
         result["workload"],
         *("fails" if name in result["failures"] else _time(times.get(name)) for name in _COLUMNS),
     ]
     work, best = ("flops", "flops") if result["flops"] else ("bytes", "bandwidth")
-    cells += [f"{ratio(result):.2f}×", f"{result[work] / times[OURS] / machine[best]:.0%} {best}" if machine else "-"]
+    cells += [f"{ratio(result):.2f}×", f"{result[work] / times[OURS] / machine[best]:.0%} {best}"]
     cells.append(" / ".join(f"{peaks[name] / 2**20:.1f}" if name in peaks else "-" for name in (OURS, "inductor")))
     return f"| {' | '.join(cells)} |"
 
 
-def table(results: list[Result], machine: Result | None) -> str:
+def table(results: list[Result], machine: Result) -> str:
     header = ["workload", *_COLUMNS, "ratio", "share of peak", "peak MiB, ours / Inductor"]
     lines = []
     for family, mean in families(results).items():

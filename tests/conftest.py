@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 
@@ -21,6 +22,14 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu(request):
+    """A test whose `target` is "cuda" makes its tensors on the GPU, if there is one."""
+    target = getattr(request.node, "callspec", None) and request.node.callspec.params.get("target")
+    with torch.device("cuda") if target == "cuda" and torch.cuda.is_available() else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -13,7 +13,8 @@ from npu_inductor.ir.interpreter import interpret
 from npu_inductor.options import Options
 from npu_inductor.targets import host
 
-TARGETS = ("host", "ascend")
+# On CPU tensors the cuda target shares all but its tiles with ascend, so it joins in only where there is a GPU.
+TARGETS = ("host", "ascend", *["cuda"] * torch.cuda.is_available())
 
 
 def interpreted(module, example_inputs, options=None):
@@ -44,6 +45,21 @@ def tensors_in(tree):
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def moved(tree, device):
+    """Copies with the same strides, which share memory as the originals do."""
+    storages = {}
+
+    def move(tensor):
+        storage = tensor.untyped_storage()
+        there = storages.setdefault(storage, storage.to(device=device))
+        empty = torch.empty(0, dtype=tensor.dtype, device=device)
+        return empty.set_(there, tensor.storage_offset(), tensor.shape, tensor.stride()).requires_grad_(
+            tensor.requires_grad
+        )
+
+    return pytree.tree_map_only(torch.Tensor, move, tree)
+
+
 def observe(function, args, backward):
     """Results, the arguments afterwards, gradients, and which tensors share memory."""
     args = copy.deepcopy(args)
@@ -54,7 +70,7 @@ def observe(function, args, backward):
     if backward:
         outputs = [t for t in tensors_in(results) if t.requires_grad]
         generator = torch.Generator().manual_seed(1)
-        seeds = [torch.randn(t.shape, generator=generator).to(t) for t in outputs]
+        seeds = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in outputs]
         gradients = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True, materialize_grads=True)
     storages = [t.untyped_storage().data_ptr() for t in tensors_in((args, results)) if t.numel()]
     return results, args, gradients, [storages.index(storage) for storage in storages]
@@ -82,6 +98,9 @@ def check(function, *args, more=(), target="host", options=None, dynamic=None, b
 
     `expect` takes `kernels`, `graphs`, `fallbacks` (a list of op names; none by default), `exact`, `rtol` and `atol`.
     """
+    if target == "cuda" and torch.cuda.is_available():
+        args, more = moved((args, more), torch.device("cuda"))
+        function = function.cuda() if isinstance(function, torch.nn.Module) else function
     kernels, graphs, fallbacks = expect.pop("kernels", None), expect.pop("graphs", None), expect.pop("fallbacks", [])
     torch._dynamo.reset()
     compiled = compile_for(function, target, options, dynamic)

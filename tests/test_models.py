@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from harness import check
+from harness import TARGETS, check
 
 from benchmarks import models
 
@@ -22,11 +22,13 @@ def check_model(name, model, sizes, **settings):
     check(model, *first, more=more, rtol=1e-3, atol=1e-3, **settings)
 
 
+@pytest.mark.parametrize("target", [target for target in TARGETS if target != "ascend"])
 @pytest.mark.parametrize("name", SMALL)
-def test_architecture(name):
+def test_architecture(name, target):
     (config, sizes), description = SMALL[name], models.MODELS[name]
     model = getattr(transformers, description.architecture).from_config(config)
-    check_model(name, models.OneOutput(model, description).eval(), sizes, options={"freezing": name != "bert"})
+    options = {"freezing": name != "bert"}
+    check_model(name, models.OneOutput(model, description).eval(), sizes, target=target, options=options)
 
 
 @pytest.mark.slow

@@ -39,6 +39,11 @@ class Executable:
         return device_function(self, boxed)
 
 
+def _has_formats(tensor: plans.Tensor) -> bool:
+    """An Ascend tensor may be stored in blocks, which kernels cannot read."""
+    return tensor.device.startswith("npu")
+
+
 class Writer:
     """Builds one function. Variables keep the plan's names; any other object is a global with a made-up name."""
 
@@ -97,9 +102,10 @@ class Writer:
         """What stands around a call: sizes are read, inputs made fit for kernels, and faults raised."""
         plan = self.plan
         self.bind(plan.bindings)
-        prepared = [given.name for given in plan.inputs if isinstance(given, plans.Tensor) and given.device != "cpu"]
+        prepared = [given.name for given in plan.inputs if isinstance(given, plans.Tensor) and _has_formats(given)]
+        calls_torch = any(isinstance(step, plans.Call | plans.While) for step in plans.all_steps(plan.steps))
         with contextlib.ExitStack() as stack:
-            if any(isinstance(step, plans.Call | plans.While) for step in plans.all_steps(plan.steps)) or self.launcher:
+            if calls_torch or (self.launcher and (plan.graphs or not plan.device.startswith("cuda"))):
                 stack.enter_context(self.guarded())
             if self.on_device:
                 if plan.checks:
@@ -234,7 +240,7 @@ class Writer:
                 tensor.name,
                 f"{self.sizes(tensor.shape)}, {self.sizes(tensor.strides)}, {self.dtype(tensor.dtype)}",
             )
-            if self.on_device and tensor.device != "cpu":
+            if self.on_device and _has_formats(tensor):
                 self.line(f"if {name} is not None: {name} = {self.hold(self.launcher)}.prepare({name})")
             differs = f"{name} is not None and ({name}.shape, {name}.stride(), {name}.dtype) != ({layout})"
             self.line(f"if {differs}: {name} = {self.hold(torch_calls.settle)}({name}, {layout}, {step.op!r})")

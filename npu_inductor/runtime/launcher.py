@@ -67,6 +67,8 @@ class _Kernel:
         self.built: tuple[Runner, Mapping[str, int]] | None = None
         self.overflow: ascend.BufferOverflow | None = None
         self.untuned = bool(spec.candidates)
+        self.has_fixed_grid = not any(isinstance(size, str) for size, _ in spec.grid)
+        self.programs = 0  # their number in a fixed grid, once the tile is settled
 
     def __call__(self, *given: Any) -> None:
         try:
@@ -89,7 +91,7 @@ class _Kernel:
         args = list(given)
         for position, convert in self.scalars:
             args[position] = convert(args[position])
-        if not self._programs(self.spec.constants, args):
+        if not (self.programs or self._programs(self.spec.constants, args)):
             return
         if self.checks:
             args.append(self.launcher.faults.word())
@@ -98,7 +100,10 @@ class _Kernel:
         if self.untuned and self.launcher.tunes and not self.launcher.is_capturing():
             self.untuned, self.built = False, self._tune(self.built, args)
         run, constants = self.built
-        run(self._programs(constants, args), args)
+        programs = self.programs or self._programs(constants, args)
+        if self.has_fixed_grid and not (self.untuned and self.launcher.tunes):
+            self.programs = programs
+        run(programs, args)
 
     def _programs(self, constants: Mapping[str, int], args: Sequence[Any]) -> int:
         tiles = 1
@@ -142,6 +147,7 @@ class _Kernel:
 class Launcher:
     def __init__(self, plan: plans.Plan) -> None:
         self.plan, self.device = plan, torch.device(plan.device)
+        self._module = torch.get_device_module(self.device)
         self.tunes = self.device.type != "cpu" and os.environ.get("NPU_INDUCTOR_AUTOTUNE") != "0"
         self.on_failure: Callable[[InternalError], None] = _without_repro
         self._kernels = {spec.name: _Kernel(spec, self) for spec in plan.kernels + plan.alternatives}
@@ -197,23 +203,25 @@ class Launcher:
         kernel = (spec.source, spec.name, spec.signature, constants)
         if self.device.type == "cpu":
             return triton_interpreter.build(*kernel, ascend=self.plan.target == "ascend")
-        return (ascend if self.device.type == "npu" else cuda).build(*kernel, self.device)
+        if self.device.type == "npu":
+            return ascend.build(*kernel, self.device)
+        elements = math.prod(spec.tile) * math.prod(constants.values()) // math.prod(spec.constants.values())
+        return cuda.build(*kernel, self.device.index, elements)
 
     def is_capturing(self) -> bool:
-        if self.device.type == "cpu":
+        if (module := self._module) is torch.cpu:
             return False
-        module = torch.get_device_module(self.device)
         if self.device.index in (None, module.current_device()):
             return module.is_current_stream_capturing()
         with module.device(self.device):
             return module.is_current_stream_capturing()
 
     def device_name(self) -> str:
-        return torch.get_device_module(self.device).get_device_name(self.device)
+        return self._module.get_device_name(self.device)
 
     def time(self, launch: Callable[[], None]) -> float:
         """Milliseconds on the device for several launches, after a first."""
-        module = torch.get_device_module(self.device)
+        module = self._module
         with module.device(self.device):
             start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
             launch()

@@ -67,6 +67,12 @@ def upload(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     return torch.full((), tensor.to(dtype).item(), dtype=dtype, device=options["device"])
 
 
+def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """The current GPU's index, and the handle of a GPU's current stream. The public calls take ten times as long."""
+    torch.cuda.init()
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
 def is_container(kind: type) -> bool:
     """Whether a class is registered as one that holds tensors."""
     return kind in torch.utils._pytree.SUPPORTED_NODES

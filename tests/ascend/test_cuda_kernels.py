@@ -25,6 +25,17 @@ def test_dynamic_sizes(name):
     assert_compiles_for_sm90(run(function, *calls, target="cuda", dynamic=True)[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_atomic_extremes_keep_a_nan_of_either_sign(reduce, dtype):
+    x, source = randn(9, 5).to(dtype), randn(60, 5).to(dtype)
+    x[:4, 0] = source[:4, 1] = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf])
+    index = (torch.arange(60) % 8)[:, None].expand(60, 5)
+    plan, _ = run(lambda x, i, s: x.scatter_reduce(0, i, s, reduce), (x, index, source), target="cuda", rtol=0, atol=0)
+    assert "atomic" in plan.kernels[-1].source
+    assert_compiles_for_sm90(plan)
+
+
 def test_doubles_and_the_math_library():
     def function(x, y):
         return torch.erfc(x) + torch.lgamma(y) * 0.1 + x.fmod(y) + x.round() + torch.where(x > 1e-300, -0.0, x).sqrt()

@@ -41,7 +41,7 @@ class _StaticSizes(FakeTensorMode):
 
 
 class Compiler:
-    """A target is "host", "ascend", "interpreter" (the host's IR, interpreted) or "aot_eager"."""
+    """A target is "host", "ascend", "cuda", "interpreter" (the host's IR, interpreted) or "aot_eager"."""
 
     def __init__(self, target):
         self.target, self.fallbacks, self.entered = target, set(), False
@@ -58,7 +58,7 @@ class Compiler:
         return compiled
 
     def _compile(self, graph):
-        options = Options.parse({"target": "ascend" if self.target == "ascend" else "host"})
+        options = Options.parse({"target": "host" if self.target == "interpreter" else self.target})
         if self.target == "interpreter":
             target = selection.choose("host", [torch.device("cpu")], None, None)
             program = pipeline.optimise(graph, target, options)
@@ -90,7 +90,7 @@ class Compiler:
 def _copy(tensor, widen):
     if tensor.layout != torch.strided or tensor.is_conj():
         return tensor.detach().clone()
-    memory = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    memory = tensor.new_empty(0).set_(tensor.untyped_storage())
     memory = memory.double() if widen and tensor.is_floating_point() else memory.clone()
     return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
@@ -104,7 +104,7 @@ def observe(call, function, widen=False):
     if roots := [t for t in outputs if t.requires_grad]:
         # Eighths are exact in every dtype.
         generator = torch.Generator().manual_seed(1)
-        seeds = [(torch.randint(-16, 17, t.shape, generator=generator) / 8).to(t.dtype) for t in roots]
+        seeds = [(torch.randint(-16, 17, t.shape, generator=generator) / 8).to(t) for t in roots]
         leaves = [t for t in tensors if t.requires_grad]
         gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True, materialize_grads=True)
     storages = [t.untyped_storage().data_ptr() for t in tensors + outputs if t.layout == torch.strided and t.numel()]
@@ -229,7 +229,8 @@ def judge(name, dtype, target, count, seed=0):
     """One row of the sweep. The dtype "errors" stands for the calls that must raise."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        calls = samples.refused(name) if dtype == "errors" else samples.draw(name, dtype, count, seed)
+        device = "cuda" if target == "cuda" else "cpu"
+        calls = samples.refused(name) if dtype == "errors" else samples.draw(name, dtype, count, seed, device)
         if dtype == "errors":
             outcomes = [_refusal(call, target) for call in calls]
         elif calls[1:] and (joint := _attempt(name, samples.together(calls), target))[0] == "right":

@@ -42,7 +42,7 @@ def _call(op, sample, label, backward):
     return Call(label, function, tensors, backward and any(t.requires_grad for t in tensors))
 
 
-def _edges(op, dtype):
+def _edges(op, dtype, device):
     """Zeros of both signs, infinities, NaN and the ends of the range; for a binary op, every pair of them."""
     if dtype.is_floating_point or dtype == torch.bool:
         values = torch.tensor(_EDGES).to(dtype)
@@ -50,30 +50,31 @@ def _edges(op, dtype):
         values = torch.tensor([0, 1, -1, 2, -3, 7, 100, torch.iinfo(dtype).max, torch.iinfo(dtype).min]).to(dtype)
         if op.name == "lcm" or op.variant_test_name == "trunc_rounding":
             values = values[:-1]  # eager itself dies of SIGFPE on the least integer over -1
+    values = values.to(device)
     if isinstance(op, UnaryUfuncInfo):
-        return SampleInput(values, kwargs=op.sample_kwargs("cpu", dtype, values)[0])
+        return SampleInput(values, kwargs=op.sample_kwargs(device, dtype, values)[0])
     others = values[values != 0] if op.rhs_make_tensor_kwargs.get("exclude_zero") else values
     left, right = (part.contiguous() for part in torch.meshgrid(values, others, indexing="ij"))
-    return SampleInput(left, args=(right,), kwargs=op.sample_kwargs("cpu", dtype, left)[0])
+    return SampleInput(left, args=(right,), kwargs=op.sample_kwargs(device, dtype, left)[0])
 
 
-def draw(name, dtype_name, count, seed):
+def draw(name, dtype_name, count, seed, device="cpu"):
     """`count` of the op's samples, and its edge values if it is elementwise. Each dtype draws other samples."""
     if dtype_name == "dynamic":
-        return [call._replace(dynamic=True) for call in draw(name, "float32", count, seed + 1)[:count]]
+        return [call._replace(dynamic=True) for call in draw(name, "float32", count, seed + 1, device)[:count]]
     op, dtype = OPS[name], getattr(torch, dtype_name)
-    if dtype not in op.supported_dtypes("cpu"):
+    if dtype not in op.supported_dtypes(device):
         return []
-    backward = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes("cpu")
+    backward = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
     torch.manual_seed(seed)
     samples = list(
-        itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False), _MOST_CANDIDATES)
+        itertools.islice(op.sample_inputs(device, dtype, requires_grad=backward, set_seed=False), _MOST_CANDIDATES)
     )
     order = random.Random(f"{name} {dtype_name} {seed}").sample(range(len(samples)), len(samples))
     calls = (_call(op, samples[k], f"sample {k}", backward) for k in order)
     chosen = list(itertools.islice((c for c in calls if sum(t.numel() for t in c.tensors) <= _MOST_ELEMENTS), count))
     if isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo):
-        chosen.append(_call(op, _edges(op, dtype), "edges", False))
+        chosen.append(_call(op, _edges(op, dtype, device), "edges", False))
     return chosen
 
 

@@ -9,6 +9,7 @@ import argparse
 import faulthandler
 import itertools
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -16,7 +17,6 @@ import signal
 import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -41,6 +41,7 @@ def _append(log, job, row):
 
 def _work(jobs, log, arguments, progress):
     faulthandler.enable()
+    logging.disable()  # torch logs each call that tracing refuses
     torch.set_num_threads(1)
     for job in jobs:
         signal.setitimer(signal.ITIMER_PROF, _SECONDS_FOR_ONE)
@@ -48,28 +49,26 @@ def _work(jobs, log, arguments, progress):
         row = judge.judge(*job, arguments.samples, arguments.seed)
         settings = {"asked": arguments.samples, "seed": arguments.seed, "optimise": arguments.optimise}
         _append(log, job, {**row, **settings, "seconds": round(time.monotonic() - start, 2)})
-        os.write(progress, b".")
+        progress.value += 1
         if table.failed(row):
             print(*job, row["verdict"], *row["details"], sep="\n  ", flush=True)
+        if job[2] == "cuda":
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError:  # after an assertion on the device, the process is of no more use
+                return
 
 
 def run(jobs, log, arguments):
-    """In a forked worker. If that dies, its job counts as a crash and another worker takes the rest."""
+    """In a worker process. If that dies, its job counts as a crash and another worker takes the rest."""
+    context = multiprocessing.get_context("spawn" if "cuda" in arguments.targets else "fork")  # CUDA cannot be forked
     while jobs:
-        reading, writing = os.pipe()
-        if not (worker := os.fork()):
-            try:
-                _work(jobs, log, arguments, writing)
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(0)
-        os.close(writing)
-        with os.fdopen(reading, "rb") as progress:
-            jobs = jobs[len(progress.read()) :]
-        _, status = os.waitpid(worker, 0)
-        if jobs:
-            detail = f"the worker died with status {status}"
+        progress = context.RawValue("i", 0)
+        worker = context.Process(target=_work, args=(jobs, log, arguments, progress))
+        worker.start()
+        worker.join()
+        if (jobs := jobs[progress.value :]) and worker.exitcode:
+            detail = f"the worker died with status {worker.exitcode}"
             _append(log, jobs[0], {"verdict": "crash", "samples": 0, "fallbacks": [], "details": [detail]})
             print(*jobs.pop(0), detail, flush=True)
 
@@ -107,6 +106,8 @@ def main(argv=None):
         log.unlink(missing_ok=True)
     done = {job for job, row in read(log).items() if not (arguments.retry and table.failed(row))}
     jobs = list(itertools.product(arguments.ops or samples.OPS, arguments.dtypes, arguments.targets))
+    # A GPU meets a bad value with an assertion that ends the process.
+    jobs = [job for job in jobs if job[1:] != ("errors", "cuda")]
     random.Random(0).shuffle(jobs)  # so that a run which is stopped early is a fair sample
     settings = {"NPU_INDUCTOR_VERIFY": "1"}
     if arguments.optimise != "2":  # the last -O counts

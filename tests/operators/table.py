@@ -4,7 +4,7 @@ import torch
 
 from . import samples
 
-TARGETS = ("host", "ascend", "interpreter")
+TARGETS = ("host", "ascend", "cuda", "interpreter")
 _SHORT = dict(zip(samples.DTYPES, ("fp32", "bf16", "fp16", "fp64", "int64", "int32", "uint8", "bool")))
 
 _PAGE = """# Operators
@@ -47,7 +47,8 @@ takes its jobs in random order, so a row with fewer than all entries is a random
 - *dynamic* is fp32 traced with every size symbolic, and run at the size that it was traced with.
 - *errors* are the database's calls that must raise, where tracing lets them through and `aot_eager` raises.
 - *host* builds and runs the C++ kernels. *ascend* runs the Ascend kernels in Triton's interpreter, not on an NPU, for
-  the default SoC and CANN. *interpreter* runs the host's fused IR in the IR interpreter, so it checks no emitter.
+  the default SoC and CANN. *cuda* runs on a GPU, against eager on that GPU. *interpreter* runs the host's fused IR in
+  the IR interpreter, so it checks no emitter.
 {failures}
 ## Entries
 

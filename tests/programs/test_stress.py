@@ -9,7 +9,7 @@ import threading
 
 import pytest
 import torch
-from harness import check, compile_for
+from harness import TARGETS, check, compile_for
 from torch import fx
 
 import npu_inductor
@@ -152,7 +152,7 @@ def nest(depth):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["host", "ascend"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_conds_nested_twelve_deep(target):
     first, *more = ((torch.randn(5), torch.tensor(k)) for k in (12, 0))
     check(nest(12), *first, more=more, target=target, graphs=1)

@@ -135,12 +135,16 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, nargs="+", help="run just these")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--engines", nargs="+", choices=[*ENGINES, "cuda"], default=ENGINES)
     parser.add_argument("--asan", action="store_true", help="build host kernels with AddressSanitizer (needs g++)")
     parser.add_argument("--shrink", action="store_true", help="reduce each failing program")
     args = parser.parse_args()
     if args.asan:
         _restart_under_asan()
+    if "cuda" in args.engines:
+        if len(args.engines) > 1:
+            parser.error("cuda puts all tensors on the GPU, so no other engine can run beside it")
+        torch.set_default_device("cuda")
     os.environ["NPU_INDUCTOR_VERIFY"] = "1"
     counts, deadline = dict.fromkeys(("agree", "no oracle", "FAIL"), 0), time.monotonic() + args.seconds
     for seed in args.seeds or itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(args.start)):

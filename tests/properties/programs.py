@@ -46,7 +46,9 @@ class Program:
 
         def data(dtype, *shape):
             low, high = (0, 2) if dtype == torch.bool else (0, 9) if dtype == torch.uint8 else (-4, 5)
-            return torch.randint(low, high, shape, generator=generator).to(dtype)
+            return torch.randint(low, high, shape, generator=generator, device="cpu").to(
+                torch.get_default_device(), dtype
+            )
 
         scope = {"torch": torch, "data": data, **dict(zip("abc", self.sizes[call]))}
         return [eval(text, scope) for text in self.inputs]

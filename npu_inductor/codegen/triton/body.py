@@ -8,7 +8,7 @@ import torch
 
 from npu_inductor.codegen import templates
 from npu_inductor.codegen.emitter import NAME
-from npu_inductor.codegen.triton.memory import Memory
+from npu_inductor.codegen.triton.memory import Memory, Place
 from npu_inductor.codegen.triton.scope import TYPES, Scope, Tile, conjunction
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.kernel import Store
@@ -261,8 +261,14 @@ class Body:
         scope = self.scope
         checked, holds, harmless = (self.tiles[arg] for arg in value.args)
         failed = scope.let(conjunction([f"~{holds.text}", *scope.inside(holds.dims)]), holds.dims, "bad")
-        failed = self._reduce(failed, "or", BOOL, holds.dims)
-        scope.lines += [f"if {failed.text}:", f"    tl.store({FAULT}, {self.fault_code(value.fault)})"]
+        code = self.fault_code(value.fault)
+        if holds.dims and not scope.target.moves_boxes:  # each lane reports for itself, so no thread waits for another
+            scope.lines.append(
+                f"tl.store({FAULT} + tl.zeros({scope.shape(holds.dims)}, tl.int32), {code}, {failed.text})"
+            )
+        else:
+            failed = self._reduce(failed, "or", BOOL, holds.dims)
+            scope.lines += [f"if {failed.text}:", f"    tl.store({FAULT}, {code})"]
         return scope.select(holds, checked, harmless, value.dtype)
 
     def _stored(self, store: Store) -> Value:
@@ -271,10 +277,27 @@ class Body:
         rounds = isinstance(value, Op) and value.name == STORAGE[store.access.dtype][1] and value.dtype == F32
         return value.args[0] if rounds and not store.combiner else value
 
+    def _extreme(self, store: Store, place: Place, tile: Tile) -> tuple[Place, Tile]:
+        """What an atomic minimum or maximum of floats must write, and where.
+
+        It compares bits as integers, so a NaN wins only if it has the right sign. That goes for a NaN which is there
+        already too: each thread looks before it writes, so the first to write has seen it. A value that loses to what
+        was seen is not sent, since a destination moves one way only.
+        """
+        scope, dtype, is_maximum = self.scope, store.access.dtype, store.combiner == "maximum"
+        seen, tile = self.memory.load(store.access, place), scope.broadcast(tile, place.dims)
+        bits = I64 if dtype == F64 else I32
+        nan = f"{_filled(torch.iinfo(bits).max if is_maximum else -1, bits)}.to({TYPES[dtype][1]}, bitcast=True)"
+        wins = scope.apply(f"~({{}} {'<=' if is_maximum else '>='} {{}})", tile, seen).text
+        tile = scope.apply(f"tl.where(({{0}} != {{0}}) | ({{1}} != {{1}}), {nan}, {{0}})", tile, seen)
+        return place._replace(mask=conjunction([wins, place.mask] if place.mask else [wins])), tile
+
     def _store(self, store: Store) -> None:
         scope, access = self.scope, store.access
         place, tile = self.memory.place(access, self.tiles), self.tiles[self._stored(store)]
         if self.atomic and store.combiner:
+            if store.combiner != "add" and access.dtype.is_floating_point:
+                place, tile = self._extreme(store, place, tile)
             self.memory.store(access, place, tile, _ATOMICS[store.combiner])
             return
         ordered = store.scatters and bool(self.kernel.inner_axes)

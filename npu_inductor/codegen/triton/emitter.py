@@ -93,11 +93,11 @@ class TritonEmitter(Emitter):
         return plan.Launch(name, tuple(args), tuple(other for other, _ in written[1:]))
 
     def _has_atomic(self, store: Store) -> bool:
-        """A device's float minimum and maximum lose NaN, and Ascend's int64 atomics take a lock."""
-        integers = (I32,) if self.target.name == "ascend" else (I32, I64)
+        """Ascend's float minimum and maximum lose NaN, and its int64 atomics take a lock."""
+        ordered = (I32,) if self.target.name == "ascend" else (I32, I64, F32, F64)
         if store.combiner == "add":
-            return store.access.dtype in (*integers, F32, F64, torch.float16, torch.bfloat16)
-        return store.combiner in ("minimum", "maximum") and store.access.dtype in integers
+            return store.access.dtype in (*ordered, F32, F64, torch.float16, torch.bfloat16)
+        return store.combiner in ("minimum", "maximum") and store.access.dtype in ordered
 
     def _variants(self, kernel: Kernel, atomic: bool) -> Iterator[Variant]:
         """The fastest first. The last suits all sizes."""

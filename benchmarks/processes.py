@@ -1,0 +1,48 @@
+"""All work is done in processes of its own, so that no workload inherits another's heap or graphs."""
+
+import multiprocessing
+import traceback
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from benchmarks.measure import measure
+from benchmarks.workloads import WORKLOADS
+
+
+def context_for(device: str) -> Any:
+    return multiprocessing.get_context("fork" if device == "cpu" else "spawn")  # a device's runtime cannot be forked
+
+
+def measure_together(positions: Sequence[int], device: str, *args: Any) -> Iterator[dict[str, Any] | str]:
+    """Each result, or what went wrong. The workloads compile side by side, and are then timed one at a time."""
+    context = context_for(device)
+    links = [context.Pipe() for _ in positions]
+    children = [context.Process(target=_child, args=(link[1], k, device, *args)) for link, k in zip(links, positions)]
+    for child in children:
+        child.start()
+
+    def receive(link: Connection, child: Any) -> Any:
+        wait([link, child.sentinel])
+        return link.recv() if link.poll() else f"its process died with status {child.join() or child.exitcode}"
+
+    problems = [receive(link, child) for (link, _), child in zip(links, children)]
+    for problem, (link, _), child in zip(problems, links, children):
+        if not problem:
+            link.send("go")
+        yield problem or receive(link, child)
+    for (link, _), child in zip(links, children):
+        link.send("end")
+        child.join()
+
+
+def _child(link: Connection, position: int, *args: Any) -> None:
+    def take_turn() -> None:
+        link.send(None)
+        link.recv()
+
+    try:
+        link.send(measure(WORKLOADS[position], *args, take_turn))
+    except Exception:
+        link.send(traceback.format_exc())
+    link.recv()  # tearing a process down would disturb the next one's timing
