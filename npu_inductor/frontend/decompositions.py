@@ -91,6 +91,19 @@ def _smooth_l1(x: torch.Tensor, target: torch.Tensor, reduction: int = 1, beta: 
     return _reduced(losses.to(dtype), reduction) if beta >= 0 else NotImplemented
 
 
+@decomposition(aten.soft_margin_loss.default)
+def _soft_margin(x: torch.Tensor, target: torch.Tensor, reduction: int = 1) -> torch.Tensor:
+    return _reduced((-x * target).to(x.dtype).exp().log1p(), reduction)
+
+
+@decomposition(aten.soft_margin_loss_backward.default)
+def _soft_margin_backward(grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int) -> torch.Tensor:
+    odds = (-target * x).exp()
+    return (
+        (target * odds).to(x.dtype) * (-1 / torch.sym_max(x.numel(), 1) if reduction == 1 else -1) / (odds + 1) * grad
+    )
+
+
 @decomposition(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def _max_unpool(x: torch.Tensor, places: torch.Tensor, size: list[int], *geometry: Any) -> Any:
     """torch's lets a bad index spill into the next plane, and forgets that eager keeps images channels last."""

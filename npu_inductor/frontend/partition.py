@@ -195,6 +195,9 @@ class _Lowering(torch_api.TorchDispatchMode):
         if func is aten.lift_fresh.default:
             func = aten.lift_fresh_copy.default
         if func.namespace != "prim" and any(isinstance(part, torch.Tensor) for part in tensors.leaves(traced)):
+            if views.may_be_view(func):  # a view needs eager's strides, and a write through it must reach its base
+                b, scope = self.partitioner.b, self.partitioner.scope
+                self.remember(args[0], tensors.conform(b, scope, self.recall(args[0]), args[0]))
             ir_args, ir_kwargs = tensors.map_nest(self.recall, (args, kwargs))
             value = self.partitioner._compile(func, ir_args, ir_kwargs, (args, kwargs), traced)
             tensors.map_nest(self.remember, traced, value)

@@ -95,6 +95,12 @@ def all_uses(program: nodes.Program) -> Counter[nodes.Resource]:
     return uses(program.steps) + Counter(nodes.resources(program.outputs) | program.given)
 
 
+def readers(program: nodes.Program) -> Counter[nodes.Resource]:
+    """The caller counts as a reader of what it can see."""
+    counts = Counter(read for step in nodes.all_steps(program.steps) for read in nodes.own_reads(step))
+    return counts + Counter(nodes.resources(program.outputs) | program.given)
+
+
 def writers(program: nodes.Program) -> Counter[nodes.Resource]:
     """The caller counts as the writer of what it gives."""
     counts = Counter(made for step in nodes.all_steps(program.steps) for made in nodes.own_writes(step))

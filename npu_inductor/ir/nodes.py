@@ -244,3 +244,14 @@ def has_effect(step: Step) -> bool:
     return any(
         isinstance(inner, Assert) or (isinstance(inner, Call) and inner.has_effect) for inner in all_steps((step,))
     )
+
+
+def is_native(step: Step) -> bool:
+    """Whether the host's generated code can run the step and all inside it, with no Python."""
+    steps = list(all_steps((step,)))
+    # The scalars of a region are all computed before it is called, also those of a side that is not taken.
+    if any(isinstance(inner, Kernel) and inner.may_fail_to_launch for inner in steps[1:]):
+        return False
+    return all(
+        isinstance(inner, Kernel | Dense | If) or (isinstance(inner, While) and not inner.trips) for inner in steps
+    )

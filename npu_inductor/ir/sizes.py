@@ -38,6 +38,10 @@ class Symbol(sympy.Symbol):
 class Apply(sympy.Function):
     """One of `expressions.FUNCTIONS`, named by its subclass."""
 
+    def _sympystr(self, printer: Any) -> str:
+        """sympy would go by the class's name, and so take `int` or `floor` for its own."""
+        return f"{type(self).__name__}({', '.join(map(printer.doprint, self.args))})"
+
 
 _APPLY = {name: type(name, (Apply,), {}) for name in expressions.FUNCTIONS}
 # These have a value whatever their arguments are.

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from npu_inductor.ir import nodes
+from npu_inductor.ir.buffers import Buffer
 from npu_inductor.ir.kernel import Kernel
 
 
@@ -20,6 +21,8 @@ def _sweep(region: nodes.Region, live: set[nodes.Resource]) -> nodes.Region:
         if isinstance(step, Kernel):
             stores = tuple(store for store in step.stores if store.access.buffer in live)
             step = step if len(stores) == len(step.stores) else replace(step, stores=stores).simplified()
+        elif isinstance(step, nodes.Call) and isinstance(step.results, tuple):
+            step = _without_unused_results(step, live)
         elif isinstance(step, nodes.If):
             step = step.with_regions(*(_sweep(inner, live) for inner in step.regions))
         elif isinstance(step, nodes.While):
@@ -27,6 +30,13 @@ def _sweep(region: nodes.Region, live: set[nodes.Resource]) -> nodes.Region:
         live |= nodes.own_reads(step)
         kept.append(step)
     return tuple(reversed(kept))
+
+
+def _without_unused_results(call: nodes.Call, live: set[nodes.Resource]) -> nodes.Call:
+    """Tracing may be wrong about a result that was not asked for, so a plan must not hold the op to it."""
+    needed = live | {binding.tensor for binding in call.bindings} if call.bindings else live
+    results = tuple(None if isinstance(made, Buffer) and made not in needed else made for made in call.results)
+    return call if results == call.results else replace(call, results=results)
 
 
 def _sweep_loop(loop: nodes.While, live: set[nodes.Resource]) -> nodes.While:

@@ -1,9 +1,8 @@
 """Splices the pointwise work after a matmul or convolution into it, to be done on each block while that is in cache."""
 
-from collections import Counter
 from dataclasses import replace
 
-from npu_inductor.ir import nodes, sizes
+from npu_inductor.ir import editing, nodes, sizes
 from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel
@@ -12,8 +11,7 @@ from npu_inductor.passes.merging import barrier_test
 
 
 def splice_epilogues(program: nodes.Program) -> nodes.Program:
-    readers = Counter(read for step in nodes.all_steps(program.steps) for read in nodes.own_reads(step))
-    readers.update(nodes.resources(program.outputs))
+    readers = editing.readers(program)
     is_barrier = barrier_test(program)
 
     def splice(region: nodes.Region) -> nodes.Region:

@@ -84,11 +84,22 @@ def _pull(reader: Kernel, offered: dict[nodes.Resource, Kernel], target: Target)
     return reader
 
 
+def _reads_all(reader: Kernel, load: Load, producer: Kernel) -> bool:
+    """Whether the load meets every point of the producer. Counting is not enough: it may meet some of them twice."""
+    steps = {load.access.index.strides[axis]: reader.sizes[axis] for axis in load.access.index.axes}
+    covered: sizes.Size = 1
+    while covered in steps:
+        covered = sizes.normal(covered * steps.pop(covered))
+    return covered == sizes.product(producer.sizes)
+
+
 def _inline(producer: Kernel, reader: Kernel) -> Kernel | None:
     """The reader with all its loads of the producer's result replaced, if each has an affine answer."""
     written = producer.stores[0].access
     while load := next((load for load in reader.loads if load.access.buffer is written.buffer), None):
         if not load.access.is_plain or load.access.dtype != written.dtype:
+            return None
+        if producer.checks and not _reads_all(reader, load, producer):
             return None
         solution = index.solve(written.index, producer.sizes, load.access.index, reader.sizes)
         if solution is None:

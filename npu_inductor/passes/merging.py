@@ -4,11 +4,10 @@ Each kernel joins the earlier one with which it saves the most memory traffic. A
 narrowed just as its store would have narrowed it, so fusion never changes a result.
 """
 
-from collections import Counter
 from collections.abc import Callable, Set
 from dataclasses import replace
 
-from npu_inductor.ir import nodes
+from npu_inductor.ir import editing, nodes
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.values import Access, Value, cast, walk
 from npu_inductor.passes.alignment import align
@@ -54,8 +53,7 @@ class _Merger:
     def __init__(self, program: nodes.Program, target: Target, horizontal: bool) -> None:
         self.target, self.horizontal = target, horizontal
         self.is_barrier = barrier_test(program)
-        self.readers = Counter(read for step in nodes.all_steps(program.steps) for read in nodes.own_reads(step))
-        self.readers.update(nodes.resources(program.outputs) | program.given)
+        self.readers = editing.readers(program)
 
     def merge_region(self, region: nodes.Region) -> nodes.Region:
         placed: list[nodes.Step] = []

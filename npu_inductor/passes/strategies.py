@@ -130,9 +130,11 @@ class Strategies:
             return "host", "the predicate is a Python or symbolic value, so there is no sync", ""
         if self.options.branches == "node":
             return "host", "the host has no device graphs, and so no conditional nodes", ""
+        if called:
+            return "host", f"{_named(called)} is not a generated kernel, so Python takes the branch", ""
+        if not nodes.is_native(branch):
+            return "host", "it needs Python, for a number or for a loop's gradient, so Python takes the branch", ""
         if self.options.branches == "kernel":
-            if called:
-                return "host", f"{_named(called)} is not a generated kernel", ""
             return "kernel", "generated code reads the predicate and skips the side not taken", ""
         return "host", "on the host it is a native branch, with no sync", ""
 

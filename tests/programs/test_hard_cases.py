@@ -7,6 +7,7 @@ from harness import check, compile_for
 from torch import cond, tensor, while_loop
 
 import npu_inductor
+from npu_inductor.frontend import decompositions
 
 NAN, INF = float("nan"), float("inf")
 SPECIAL = tensor([0.0, -0.0, 1.5, -3.0, INF, -INF, NAN]).repeat(5)
@@ -143,6 +144,21 @@ CASES = {
         [(torch.randn(4, 7), torch.randn(7))],
         {"backward": True},
     ),
+    "a size rounded from a float": lambda: (
+        lambda x: F.interpolate(x, scale_factor=1.7, mode="linear", recompute_scale_factor=True),
+        [(torch.randn(2, 3, n),) for n in (5, 11)],
+        {"dynamic": True},
+    ),
+    "a loss that overflows in half": lambda: (
+        lambda x, y: F.soft_margin_loss(x, y.detach(), reduction="none"),
+        [(tensor([4.0, 1.0, -2.0]).half(), tensor([-3.0, 1.0, 1.0]).half())],
+        {"backward": True},
+    ),
+    "an unused result that tracing gets wrong": lambda: (
+        lambda x: torch.unique_consecutive(x, return_inverse=True, dim=0),
+        [(tensor([1, 1, 2, 5, 5]),)],
+        {"fallbacks": None},
+    ),
     "slices clamp": lambda: (
         lambda x: torch.cat([x[-4:], x[2:-3] + 1, x[5::3]]),
         [(torch.randn(n, 2),) for n in (11, 5, 3, 0)],
@@ -163,6 +179,8 @@ def test_equals_eager(name):
         (lambda x, k: F.embedding(k, x).tanh(), 40),
         (lambda x, k: x.gather(0, k[:, None].expand(-1, 600)), -1),
         (lambda x, k: x.index_add(0, k, x[:1].expand(500, -1)), 2**40),
+        (lambda x, k: x[k, 0][:250].expand(2, -1) + x[:2, :250], 40),
+        (lambda x, k: (y := x[k, 0])[:250] + y[1:251], 40),
         (lambda x, k: x[0].long() % k[:, None], 0),
     ],
 )
@@ -172,3 +190,17 @@ def test_bad_data_raises_and_the_next_call_works(function, bad):
     with pytest.raises(npu_inductor.Error):
         fast(x, good.index_fill(0, tensor([377]), bad))
     torch.testing.assert_close(fast(x, good), function(x, good))
+
+
+@torch.no_grad()
+def test_a_decomposition_may_write_through_a_view_of_a_channels_last_temporary(monkeypatch):
+    def doubled_first_channel(x, *limits):
+        result = x + 0
+        result[:, 0].mul_(2)
+        return result
+
+    monkeypatch.setitem(decompositions._OURS, torch.ops.aten.special_airy_ai.default, doubled_first_channel)
+    torch._dynamo.reset()
+    x, weight = torch.randn(2, 3, 8, 8), torch.randn(16, 3, 3, 3)
+    got = compile_for(lambda x, w: torch.special.airy_ai(F.conv2d(x, w)), options={"fallback": "error"})(x, weight)
+    torch.testing.assert_close(got, doubled_first_channel(F.conv2d(x, weight)), rtol=1e-4, atol=1e-4)

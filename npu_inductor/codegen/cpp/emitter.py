@@ -36,14 +36,7 @@ class CppEmitter(Emitter):
         return True
 
     def takes(self, step: nodes.Step) -> bool:
-        steps = list(nodes.all_steps((step,)))
-        # The scalars of a region are all computed before it is called, also those of a side that is not taken.
-        if any(isinstance(inner, Kernel) and inner.may_fail_to_launch for inner in steps[1:]):
-            return False
-        return all(
-            isinstance(inner, Kernel | Dense | nodes.If) or (isinstance(inner, nodes.While) and not inner.trips)
-            for inner in steps
-        )
+        return nodes.is_native(step)
 
     def emit(self, steps: nodes.Region, private: frozenset[Buffer]) -> list[plan.Step]:
         size, called = Scalars("s"), dict[str, None]()
