@@ -42,6 +42,58 @@ template <int Slots, bool Ragged, class Step> NPU_INLINE void sweep(i64 begin, i
   }
 }
 
+// The places of `count` vectors that follow each other.
+template <int Count> struct Steps {
+  static constexpr int count = Count;
+  i64 first;
+  NPU_INLINE i64 operator[](int k) const { return first + k * W; }
+};
+
+// Like `sweep`, for a long chain of dependent instructions: step(steps, lanes) does each statement for several vectors
+// before the next. The processor cannot look far enough ahead to overlap whole steps, and a load that merely shares the
+// low bits of its address with the store before it would wait for all of that chain.
+template <bool Ragged, class Step> NPU_INLINE void abreast(i64 begin, i64 end, Step step) {
+  i64 i = begin;
+  for (; i + 4 * W <= end; i += 4 * W) step(Steps<4>{i}, Whole{});
+  for (; i + W <= end; i += W) step(Steps<1>{i}, Whole{});
+  if constexpr (Ragged) {
+    if (i < end) step(Steps<1>{i}, Tail{int(end - i)});
+  }
+}
+#define NPU_EACH NPU_UNROLL for (int k = 0; k < steps.count; ++k)
+template <class T> T by_value(T);
+#define NPU_LET(name, ...)                           \
+  decltype(by_value(__VA_ARGS__)) name[steps.count]; \
+  NPU_EACH name[k] = __VA_ARGS__
+
+// Stores a result that the last cache could not keep straight to memory, which saves reading each line first.
+struct Streaming {
+  const bool on;
+
+  // `bytes` is what a cache must hold to be of use. `strides` are the result's, or-ed together.
+  NPU_INLINE Streaming(Context& ctx, i64 bytes, i64 strides)
+      : on(ctx.services->cache_bytes && bytes >= ctx.services->cache_bytes && strides % W == 0) {}
+
+  template <class S, class V> NPU_INLINE void store(S* p, V v, Tail lanes) const { npu::store(p, v, lanes); }
+  template <class S, class V> NPU_INLINE void store(S* p, V v, Whole) const {
+#ifdef NPU_AVX
+    auto write = [](void* to, auto reg) NPU_LAMBDA { asm("vmovntps %1, %0" : "=m"(*(decltype(reg)*)to) : "v"(reg)); };
+    if (on && u64(p) % (W * sizeof(S)) == 0) {
+      if constexpr (sizeof(S) == 8) return write(p, v.low), write(p + W / 2, v.high);
+      else if constexpr (sizeof(S) == 4) return write(p, v.reg);
+      else return write(p, simd::encode<S>(v));
+    }
+#endif
+    npu::store(p, v);
+  }
+
+#ifdef NPU_AVX
+  NPU_INLINE ~Streaming() {
+    if (on) asm volatile("sfence" ::: "memory");
+  }
+#endif
+};
+
 template <class T> NPU_INLINE T checked(Context& ctx, int fault, T value, bool holds, T harmless) {
   if (__builtin_expect(holds, true)) return value;
   ctx.fail(fault);

@@ -26,6 +26,7 @@ struct Services {
   void (*fetch_exception)(void**, void**, void**);
   void* exception[3];
   void (*mark)(const char* kernel);  // tells torch's profiler that a kernel begins, or with null that it has ended
+  i64 cache_bytes;  // of the processor's last cache; 0 if that is unknown
 };
 
 // Values of Context::fault. Positive ones number the checks of the plan, from 1.

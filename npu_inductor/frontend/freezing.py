@@ -54,17 +54,20 @@ def _watch(tensors: Iterable[torch.Tensor]) -> Callable[[], bool]:
 
     Fused optimizers, batch norm's statistics and writes through `.data` all pass by torch's count of updates.
     """
-    seen = []
+    references: list[Callable[[], Any]] = []
+    addresses, memories = [], []
     for tensor in (tensor for tensor in tensors if tensor.layout == torch.strided):
         elements = tensor.numel() if tensor.is_contiguous() else 1
         length = min(elements * tensor.itemsize, _SAMPLE_BYTES) if tensor.is_cpu else 0
-        memory = (ctypes.c_char * length).from_address(tensor.data_ptr())
-        seen.append((weakref.ref(tensor), tensor.data_ptr(), memory, memory.raw))
+        references.append(weakref.ref(tensor))
+        addresses.append(tensor.data_ptr())
+        memories.append(memoryview((ctypes.c_char * length).from_address(tensor.data_ptr())))
+    sample, address_of = b"".join(memories), torch.Tensor.data_ptr
 
     def unchanged() -> bool:
-        for reference, address, memory, sample in seen:
-            if (tensor := reference()) is None or tensor.data_ptr() != address or memory.raw != sample:
-                return False
-        return True
+        try:  # the memory is read only once it is known to be there still
+            return [address_of(reference()) for reference in references] == addresses and b"".join(memories) == sample
+        except TypeError:  # a weight is gone
+            return False
 
     return unchanged

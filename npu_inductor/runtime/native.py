@@ -7,6 +7,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -28,7 +29,15 @@ class _Services(ctypes.Structure):
         ("python", ctypes.c_void_p * len(_PYTHON)),
         ("exception", ctypes.c_void_p * 3),
         ("mark", ctypes.c_void_p),
+        ("cache_bytes", ctypes.c_int64),
     )
+
+
+def _last_cache_bytes() -> int:
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text().strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return 0
 
 
 @functools.cache
@@ -40,6 +49,7 @@ def _services() -> _Services:
         services.openmp[:] = [ctypes.cast(getattr(linked, name), ctypes.c_void_p).value for name in _OPENMP]
     services.python[:] = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _PYTHON]
     services.mark = ctypes.cast(profiling.mark, ctypes.c_void_p).value
+    services.cache_bytes = _last_cache_bytes()
     _kept.append(services)  # two threads may get here at once, and the loser's address is in use too
     return services
 

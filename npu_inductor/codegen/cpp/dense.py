@@ -103,7 +103,6 @@ class DenseScheme:
         return {
             "rows": self.text.size(product.shape[1]),
             "coordinates": coordinates(self.text, range(axis)),
-            "last": self.scheme.loop(axis),
             "hoisted": hoisted,
-            "body": body + [self.text.store(store) for store in kernel.stores],
+            "vectors": self.scheme.vector_loop(kernel.values, body + list(map(self.text.store, kernel.stores))),
         }

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from npu_inductor.codegen.cpp.statements import Statements
+from npu_inductor.codegen.cpp.statements import Statements, side_by_side
 from npu_inductor.ir import sizes, sweeps
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.scalar_ops import F32, OPS
@@ -20,6 +20,12 @@ _GRAIN = 200_000
 _FEW_ROWS = 16
 # An fp32 accumulator takes this many terms at most; longer sums are kept in fp64.
 _SHORT_SUM = 128
+# A step with more arithmetic than this is a long chain. One far longer has work enough to overlap within itself.
+_LIGHT, _HEAVIEST = 12, 200
+# Fewer points than this do not repay a longer build.
+_MANY_POINTS = 1 << 13
+# No processor's last cache is too small for a result of less than this.
+_LEAST_STREAMED = 4 << 20
 
 
 def coordinates(text: Statements, axes: Sequence[int]) -> list[str]:
@@ -37,6 +43,10 @@ def _is_far(access: Access) -> bool:
     return sizes.hint(access.buffer.span) * access.dtype.itemsize > 1 << 19
 
 
+def _cost(values: Iterable[Value]) -> int:
+    return sum(OPS[value.name].cost for value in values if isinstance(value, Op))
+
+
 class Scheme:
     """`template` and `fields` say how to render the kernel; `text` then knows its parameters."""
 
@@ -51,10 +61,12 @@ class Scheme:
     def choose(self) -> tuple[str, dict[str, Any]]:
         kernel = self.kernel
         if kernel.scatters:
-            return self._scatter()
-        if not kernel.inner_axes:
-            return self._pointwise()
-        return self._columns() if self.axis is not None and self.axis < kernel.outer else self._rows()
+            template, fields = self._scatter()
+        elif not kernel.inner_axes:
+            template, fields = self._pointwise()
+        else:
+            template, fields = self._columns() if self.axis is not None and self.axis < kernel.outer else self._rows()
+        return template, {"streaming": None, **fields}
 
     def _vector_axis(self) -> int | None:
         """The axis along which a step is cheapest for each element that it does."""
@@ -98,6 +110,37 @@ class Scheme:
             "vector": axis == self.axis,
         }
 
+    def vector_loop(self, values: Iterable[Value], body: list[str], slots: int = 1) -> dict[str, Any] | None:
+        """The loop along the vector axis, if there is one, whose statements compute these values."""
+        if self.axis is None:
+            return None
+        cost = _cost(value for value in values if value in self.text.vectors)
+        long = self.hints[self.axis] >= 4 * self.lanes and math.prod(self.hints) >= _MANY_POINTS
+        abreast = long and _LIGHT < cost <= _HEAVIEST and slots == 1 and not self.kernel.scatters
+        body = side_by_side(body, f"i{self.axis}") if abreast else body
+        return {**self.loop(self.axis), "slots": slots, "abreast": abreast, "body": body}
+
+    def _stream(self) -> str | None:
+        """Marks the stores that may pass by the caches, and gives the arguments that decide it at run time."""
+        kernel, axis, size = self.kernel, self.axis, self.text.size
+        streamed = [
+            access
+            for access, _, _ in kernel.stores
+            if axis is not None and access.is_plain and access.index.strides[axis] == 1 and access.dtype.itemsize > 1
+            if access.buffer not in kernel.reads and kernel.footprint(access) >= _LEAST_STREAMED
+        ]
+        if not streamed:
+            return None
+        self.text.streamed = set(streamed)
+        written, moved = (
+            sum(sizes.product([a.dtype.itemsize, *(kernel.sizes[k] for k in a.index.axes)]) for a in accesses)
+            for accesses in (streamed, kernel.accesses)
+        )
+        strides = [stride for access in streamed for k, stride in enumerate(access.index.strides) if k != axis]
+        # The next kernel finds a result in the cache if it is small, or if little else has passed through.
+        useful = f"least(2 * i64({size(sizes.normal(written))}), i64({size(sizes.normal(moved))}) / 3 * 2)"
+        return f"{useful}, {' | '.join(map(size, strides)) or 0}"
+
     def _nest(self, rows: Sequence[int], last: int | None) -> dict[str, Any]:
         """Threads share the `rows` axes, flattened, or if those are few, the `last` axis."""
         count = sizes.product(self.kernel.sizes[axis] for axis in rows)
@@ -122,17 +165,19 @@ class Scheme:
     def _stores(self, stores: Sequence[Store]) -> list[str]:
         return [self.text.store(store) for store in stores]
 
+    def _point(self, axes: set[int | None]) -> dict[str, Any]:
+        """All of the kernel's statements, with those hoisted that do not vary along these axes."""
+        hoisted, body = self.split(self.kernel.values, {axis for axis in axes if axis is not None})
+        body += self._stores(self.kernel.stores)
+        return {"hoisted": hoisted, "body": body, "vectors": self.vector_loop(self.kernel.values, body)}
+
     def _pointwise(self) -> tuple[str, dict[str, Any]]:
         kernel, axis = self.kernel, self.axis
         rows = [k for k in range(kernel.rank) if k != axis]
         across, tiles = self._transposed()
+        streaming = self._stream()
         if across is None:
-            hoisted, body = self.split(kernel.values, set() if axis is None else {axis})
-            return "pointwise", {
-                **self._nest(rows, axis),
-                "hoisted": hoisted,
-                "body": body + self._stores(kernel.stores),
-            }
+            return "pointwise", {**self._nest(rows, axis), **self._point({axis}), "streaming": streaming}
         assert axis is not None
         rows.remove(across)
         loads = []
@@ -142,13 +187,7 @@ class Scheme:
             loads.append(
                 {"type": self.text.vector_type(load), "address": self.text.address(load.access), "stride": stride}
             )
-        hoisted, body = self.split(kernel.values, {axis, across})
-        fields = {
-            "tiles": loads,
-            "along": self.loop(axis),
-            "hoisted": hoisted,
-            "body": body + self._stores(kernel.stores),
-        }
+        fields = {"tiles": loads, "along": self.loop(axis), **self._point({axis, across}), "streaming": streaming}
         # Long runs pay once the tensors leave the last cache. Until then, a tile that stays in the first does.
         height, width = (128, 256) if kernel.footprint(tiles[0].access) > 8 << 20 else (16, 64)
         return "transposed", {**self._nest(rows, across), **fields, "height": height, "width": width}
@@ -171,12 +210,7 @@ class Scheme:
         kernel, axis, text = self.kernel, self.axis, self.text
         rows = [k for k in range(kernel.outer) if k != axis]
         inner = sorted(kernel.inner_axes)
-        hoisted, body = self.split(kernel.values, set() if axis is None else {axis})
-        fields = {
-            "inner": [self.loop(k) for k in inner],
-            "hoisted": hoisted,
-            "body": body + self._stores(kernel.stores),
-        }
+        fields = {"inner": [self.loop(k) for k in inner], **self._point({axis})}
         (store,) = kernel.stores
         whole_rows = inner and store.access.gathers and not store.access.index.axes & kernel.inner_axes
         if axis is None or not whole_rows or math.prod(self.hints[k] for k in rows) >= _FEW_ROWS:
@@ -214,6 +248,7 @@ class Scheme:
         shared = bool(threads) and axis is not None and math.prod(self.hints[: kernel.outer]) < _FEW_ROWS // 4
         keep = axis is not None and len(inner) == 1 and not shared and sizes.hint(length) <= 1 << 16
         kept = self._kept(order.sweeps) if keep else {}
+        streaming = None if shared else self._stream()
 
         passes = []
         for number, sweep in enumerate(order.sweeps):
@@ -224,17 +259,21 @@ class Scheme:
             body += [f"{text.name(v)}_row[i{axis} / W] = {text.name(v)};" for v, when in kept.items() if when == number]
             if number == 1 and kernel.outer and axis is not None and not shared:
                 body += self._prefetch_next_row(axis)
-            light = sum(OPS[value.name].cost for value in values if isinstance(value, Op)) <= 12
+            light = _cost(values) <= _LIGHT
             slots = 4 if sweep.reduces and light and axis is not None and self.hints[axis] >= 8 * self.lanes else 1
             terms = sizes.apply("floordiv", length, slots * self.lanes if axis is not None else 1)
+            sums = [self._accumulator(value, terms) for value in sweep.reduces]
+            body += self._stores(sweep.stores) + [self._accumulation(held, slots) for held in sums]
             passes.append(
                 {
                     "before": text.define(sweep.before),
-                    "reduces": [self._accumulator(value, terms) for value in sweep.reduces],
+                    "reduces": sums,
+                    "block": slots * _SHORT_SUM // 2 if any(held["wide"] for held in sums) else 0,
                     "scans": [self._accumulator(value, 1) for value in values if isinstance(value, Scan)],
                     "slots": slots,
                     "hoisted": hoisted,
-                    "body": body + self._stores(sweep.stores),
+                    "body": body,
+                    "vectors": self.vector_loop(values, body, slots),
                 }
             )
         fields = {
@@ -242,9 +281,20 @@ class Scheme:
             "sweeps": passes,
             "kept": [{"name": text.name(value), "type": text.vector_type(value)} for value in kept],
             "after": text.define(order.after) + self._stores(order.stores),
+            "kept_bytes": max((4, *(value.dtype.itemsize for value in kept))),
+            "streaming": streaming,
             "sweep_threads": threads if shared else None,
         }
         return "rows", {**self._nest(range(kernel.outer), None), **fields, **({"threads": None} if shared else {})}
+
+    def _accumulation(self, held: dict[str, Any], slots: int) -> str:
+        """The statement that takes a term into a row's accumulator. Notes there how its slots are joined."""
+        name, op, term = held["name"], f"op_{held['op']}", held["term"]
+        parts = [f"{name}_sum[{slot}]" for slot in range(slots)]
+        held["joined"] = parts[0] if slots == 1 else "{0}({0}({1}, {2}), {0}({3}, {4}))".format(op, *parts)
+        if self.axis is not None:  # a wide sum goes into fp64 a block at a time
+            return f"{name}_sum[slot] = {op}({name}_sum[slot], within(lanes, {term}, {held['identity']}));"
+        return f"{name}_total += {term};" if held["wide"] else f"{parts[0]} = {op}({parts[0]}, {term});"
 
     def _prefetch_next_row(self, axis: int) -> list[str]:
         """The first sweep waits for memory and the others do not touch it, unless one of them fetches ahead."""
@@ -252,7 +302,8 @@ class Scheme:
         for access in self.kernel.accesses:
             step = access.index.strides[self.kernel.outer - 1]
             if access.is_plain and access.index.strides[axis] == 1 and step != 0 and _is_far(access):
-                lines.append(f"__builtin_prefetch({self.text.address(access)} + {self.text.size(step)});")
+                unless = "if (!streaming.on) " if access in self.text.streamed else ""
+                lines.append(f"{unless}__builtin_prefetch({self.text.address(access)} + {self.text.size(step)});")
         return lines if self.hints[axis] <= 8192 else []
 
     def _kept(self, passes: Sequence[sweeps.Sweep]) -> dict[Value, int]:

@@ -1,5 +1,6 @@
 """A kernel's values and stores as C++ statements: vectors where they vary along the vector axis, else scalars."""
 
+import re
 from collections.abc import Callable, Iterable
 
 import torch
@@ -13,6 +14,25 @@ from npu_inductor.ir.scalar_ops import I64, identity
 from npu_inductor.ir.values import Access, Checked, Const, Fault, Load, Op, Position, Reduce, Scan, Value
 
 
+_DEFINITION = re.compile(r"auto (v\d+) = (.*);")
+
+
+def side_by_side(lines: list[str], variable: str) -> list[str]:
+    """The statements of a step of `sweep` as those of a step of `abreast`, where each value is an array."""
+    arrays = {found[1]: f"{found[1]}[k]" for found in map(_DEFINITION.fullmatch, lines) if found}
+    arrays[variable] = "steps[k]"
+
+    def indexed(text: str) -> str:
+        return re.sub(r"\b\w+\b", lambda word: arrays.get(word[0], word[0]), text)
+
+    return [
+        f"NPU_LET({found[1]}, {indexed(found[2])});"
+        if (found := _DEFINITION.fullmatch(line))
+        else f"NPU_EACH {indexed(line)}"
+        for line in lines
+    ]
+
+
 class Statements:
     """Axis k is the variable `ik`. Vector statements stand in a step of `sweep`, which provides `lanes`."""
 
@@ -24,6 +44,7 @@ class Statements:
         self.faults: dict[Fault, str] = {}
         # Values that a loop scheme provides in its own way, as expressions.
         self.provided: dict[Value, str] = {}
+        self.streamed: set[Access] = set()  # stores that go through the kernel's `streaming`
         self._names = {value: f"v{k}" for k, value in enumerate(v for v in kernel.values if not isinstance(v, Const))}
         self.vectors: set[Value] = set()
         for value in kernel.values:
@@ -64,9 +85,8 @@ class Statements:
         if not vector:
             text = f"put({self.address(access)}, {value});"
         elif stride == 1:
-            text = (
-                f"store({self.address(access)}, {value}, {'lanes' if self._uniform(access) else self._mask(access)});"
-            )
+            lanes = "lanes" if self._uniform(access) else self._mask(access)
+            text = f"{'streaming.' * (access in self.streamed)}store({self.address(access)}, {value}, {lanes});"
         else:
             text = f"store_strided({self.address(access)}, {self.size(stride)}, {value}, {self._mask(access)});"
         return f"if ({self.name(access.mask)}) {text}" if access.mask is not None and self._uniform(access) else text
