@@ -17,6 +17,7 @@ from npu_inductor.runtime import plan
 from npu_inductor.targets.base import Target
 
 _LITERALS = {torch.dtype: "dtype", torch.device: "device", torch.layout: "layout", torch.memory_format: "memory_format"}
+_LARGE = 1 << 19  # bytes; the work on a tensor of this size dwarfs a return to Python
 
 
 def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.Plan:
@@ -104,7 +105,7 @@ def _by_name(holders: Any) -> list[Any]:
 class _Planner:
     def __init__(self, program: nodes.Program, target: Target, emitter: Emitter) -> None:
         self.target, self.emitter = target, emitter
-        self.top = program.steps
+        self.top, self.trains = program.steps, program.trains
         self.uses = editing.uses(program.steps)
         written = editing.written(program.steps)
         self.uses.update(nodes.resources((program.outputs, list(program.constants))) | (written & program.given))
@@ -126,6 +127,8 @@ class _Planner:
         for group, emitted in self._groups(region):
             uses = editing.uses(group)
             inside = {used for used, count in uses.items() if count == self.uses[used] and used not in existing}
+            if emitted and region is self.top:
+                inside = {used for used in inside if not self._is_freed_early(used)}
             written = editing.written(group)
             fresh = [buffer for buffer in uses.keys() - existing - self.assigned if isinstance(buffer, Buffer)]
             for buffer in _by_name(fresh):
@@ -149,11 +152,23 @@ class _Planner:
         return tuple(steps)
 
     def _groups(self, region: nodes.Region) -> Iterator[tuple[nodes.Region, bool]]:
+        last_users = {}
+        if self.trains and region is self.top:
+            last_users = {used: step for step in region for used in step.reads if self._is_freed_early(used)}
+        ends = set(last_users.values())
         for emitted, run in itertools.groupby(region, self.emitter.takes):
-            if emitted and self.emitter.gathers_runs():
-                yield tuple(run), True
-            else:
-                yield from (((step,), emitted) for step in run)
+            group: list[nodes.Step] = []
+            for step in run:
+                group.append(step)
+                if step in ends or not (emitted and self.emitter.gathers_runs()):
+                    yield tuple(group), emitted
+                    group = []
+            if group:
+                yield tuple(group), emitted
+
+    def _is_freed_early(self, used: nodes.Resource) -> bool:
+        """In training, memory is at its peak between the passes, where an arena would lie idle on top of it."""
+        return self.trains and isinstance(used, Buffer) and sizes.hint(used.span) * used.dtype.itemsize >= _LARGE
 
     def _step(self, step: nodes.Step, existing: set[nodes.Resource], results: Set[nodes.Resource]) -> plan.Step:
         if isinstance(step, nodes.Call):

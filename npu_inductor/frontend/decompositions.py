@@ -74,7 +74,7 @@ def _mse_backward(grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, red
 @decomposition(aten.huber_loss.default)
 def _huber(x: torch.Tensor, target: torch.Tensor, reduction: int = 1, delta: float = 1.0) -> Any:
     dtype = torch.result_type(x, target)
-    wide = torch.float32 if dtype == torch.float16 else dtype
+    wide = torch.float32 if dtype == torch.float16 and torch.__version__ >= "2.10" else dtype
     size = (x.to(wide) - target.to(wide)).abs()
     bend = _rounded(delta, size)
     losses = torch.where(size < bend, 0.5 * size * size, bend * (size - 0.5 * bend))
@@ -131,12 +131,23 @@ def _unique_dim(x: torch.Tensor, dim: int, *options: bool) -> Any:
     return _unique_along(lambda rows: aten.unique_dim(rows, 0, *options), x, dim)
 
 
+def _into_broadcast(op: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Before torch 2.13, tracing takes the result to repeat its elements as the base does."""
+    repeats = any(isinstance(stride, int) and stride == 0 for stride in base.stride())
+    return op(base.contiguous(), *args, **kwargs) if repeats and not base.is_contiguous() else NotImplemented
+
+
 # Random ops, and ops for whose results tracing would predict other strides or shapes than eager's.
 WHILE_TRACING: dict[Any, Callable[..., Any]] = {
     **randomness.DECOMPOSITIONS,
     aten.max_unpool2d.default: _max_unpool,
     aten.unique_consecutive.default: _unique_consecutive,
     aten.unique_dim.default: _unique_dim,
+    **{
+        op: functools.partial(_into_broadcast, op)
+        for op in (aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default)
+        if torch.__version__ < "2.13"
+    },
 }
 
 

@@ -64,6 +64,7 @@ def lower(
         b.meanings,
         b.eager_launches,
         reads_storage=b.reads_storage,
+        trains=module.meta.get("trains", False),
     )
 
 

@@ -270,7 +270,9 @@ def _take_seed(module: fx.GraphModule, position: int, example: torch.Tensor, ren
     if renews:
         output = graph.output_node()
         with graph.inserting_before(output):
-            output.args = ((*output.args[0], graph.call_function(ops.seed.default, (example.device,))),)  # type: ignore[misc]
+            renewed = graph.call_function(ops.seed.default, (example.device,))
+        renewed.meta["example_value"] = example.clone()
+        output.args = ((*output.args[0], renewed),)  # type: ignore[misc]
 
 
 def replayable(function: Callable[..., Any]) -> Callable[..., Any]:

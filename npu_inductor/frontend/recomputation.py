@@ -19,15 +19,48 @@ def partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.G
     for node in joint.graph.nodes:
         _respell(node)
         if node.target is aten._log_softmax.default and aten.nll_loss_forward.default in (u.target for u in node.users):
-            # The loss fuses with it in both passes, so a matrix the size of the logits need never be stored.
-            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=math.inf)
+            _save_only_statistics(node)
         if node.target is aten._unsafe_index_put.default:
             node.update_arg(1, fx.map_arg(node.args[1], _own_range))
         if "recompute" in node.meta and randomness.draws(node.target, node.args, node.kwargs):
             _save(node)
     for node in numbers.from_sizes(joint.graph):  # saved, it would be a tensor that the host knows nothing of
-        node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=math.inf)
-    return torch_api.min_cut(joint, inputs, **settings)
+        _recompute(node)
+    forward, backward = torch_api.min_cut(joint, inputs, **settings)
+    forward.meta["trains"] = backward.meta["trains"] = True
+    return forward, backward
+
+
+def _save_only_statistics(node: fx.Node) -> None:
+    """Spell a log-softmax out, so that two numbers a row are saved. A loss fuses with the rest in both passes, and so
+    no matrix the size of the logits need be stored."""
+    x, dim, _ = cast(tuple[fx.Node, int, bool], node.args)
+    result = node.meta["val"]
+    if not (result.ndim and torch_api.is_known(result.shape[dim] > 0)):
+        return _recompute(node)
+
+    def call(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with node.graph.inserting_before(node):
+            made = node.graph.call_function(op, args, kwargs)
+        with torch_api.faking([result]):
+            made.meta = {**node.meta, "val": op(*fx.map_arg(args, lambda given: given.meta["val"]), **kwargs)}
+        made.meta.pop("tensor_meta", None)
+        _recompute(made)
+        return made
+
+    wide = torch.promote_types(result.dtype, torch.float32)
+    x = call(aten._to_copy.default, x, dtype=wide, memory_format=torch.contiguous_format)
+    shifted = call(aten.sub.Tensor, x, top := call(aten.amax.default, x, [dim], True))
+    spread = call(aten.log.default, call(aten.sum.dim_IntList, call(aten.exp.default, shifted), [dim], True))
+    _save(top)
+    _save(spread)
+    node.target, node.args = aten._to_copy.default, (call(aten.sub.Tensor, shifted, spread),)
+    node.kwargs = {"dtype": result.dtype}
+    _recompute(node)
+
+
+def _recompute(node: fx.Node) -> None:
+    node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=math.inf)
 
 
 def _respell(node: fx.Node) -> None:

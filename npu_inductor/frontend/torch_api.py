@@ -33,6 +33,7 @@ NEEDS_DATA = (
 # What it raises when it would assume something of sizes after the graph's guards were made. Older torch only logs that.
 NEEDS_GUARD = (symbolic_shapes._ShapeEnvGuardError,) if hasattr(symbolic_shapes, "_ShapeEnvGuardError") else ()
 suggest_memory_format = _prims_common.suggest_memory_format
+is_known = symbolic_shapes.statically_known_true
 outside_tracing = _disable_current_modes
 
 

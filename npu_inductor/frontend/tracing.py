@@ -14,7 +14,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, detect_fake_mode
 
 from npu_inductor.errors import Error
-from npu_inductor.frontend import decompositions, freezing, limits, overlap, randomness, recomputation
+from npu_inductor.frontend import decompositions, freezing, limits, overlap, randomness, recomputation, shortcut
 from npu_inductor.runtime.executor import Executable
 
 
@@ -31,9 +31,14 @@ def compile_graphs(
     """
     limits.check(module)
     bare: list[Callable[..., Any]] = []
+    trained: list[Executable] = []
+    plain_notes: list[Any] = []
 
     def training(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _boxed(compile_graph(graph, {}))
+        if not trained and len(inputs) == len(example_inputs) and _needs_no_wrappers(example_inputs):
+            plain_notes.append(TracingContext.get().fw_metadata)
+        trained.append(executable := compile_graph(graph, {}))
+        return _boxed(executable)
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         frozen = freezing.freeze(module, example_inputs) if freeze and len(inputs) == len(example_inputs) else {}
@@ -44,6 +49,8 @@ def compile_graphs(
 
     wrapped = (tracer or trace)(module, example_inputs, training, inference)
     overlap.guard(module, example_inputs)
+    if plain_notes:
+        return shortcut.shortened(wrapped, plain_notes[0], trained)
     return bare[0] if bare else wrapped
 
 

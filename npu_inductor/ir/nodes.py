@@ -198,6 +198,7 @@ class Program:
     has_nodes: bool | None = None  # whether the runtime has conditional nodes, if a choice depended on that
     graphs: bool = False  # whether it is captured and replayed
     reads_storage: bool = False  # whether it may reach parts of an input's storage that lie outside the input
+    trains: bool = False  # whether it is a forward or a backward, whose large tensors must be freed as they die
 
     @cached_property
     def given(self) -> frozenset[Resource]:

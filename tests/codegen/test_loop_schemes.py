@@ -5,7 +5,7 @@ import torch
 from harness import check
 from torch import randint, randn
 
-from npu_inductor.runtime import toolchain
+from npu_inductor.runtime import native, toolchain
 
 
 def everything(x, y, rows, wide):
@@ -32,7 +32,22 @@ def test_schemes(isa, monkeypatch):
     args = randn(409, 1031), randn(409, 1031), randint(409, (3001,)), randn(300_007)
     (compiled,) = check(everything, *args, rtol=1e-4, atol=2e-3).plans
     assert compiled.isa == isa
-    assert all(mark in "".join(compiled.units) for mark in ("load_transposed", "_columns", "_shares", "parallel("))
+    assert all(
+        mark in "".join(compiled.units) for mark in ("load_transposed", "_columns", "_shares", "parallel(", "abreast<")
+    )
+
+
+@pytest.mark.parametrize("isa", [name for name in ("avx512", "avx2", "sse2", "neon") if toolchain.can_run(name)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_that_pass_by_the_cache(isa, dynamic, monkeypatch):
+    def function(x, y):
+        return x.tanh().half(), x[1:].double() + y[0], x[2:].softmax(1), x[3:1027, :1024] + y[:1024, :1024].t()
+
+    monkeypatch.setenv("NPU_INDUCTOR_ISA", isa)
+    monkeypatch.setattr(native._services(), "cache_bytes", 1)
+    first, *more = ((randn(2100, n), randn(1030, n)) for n in ((1040, 1031) if dynamic else (1040,)))
+    (compiled,) = check(function, *first, more=more, dynamic=dynamic).plans
+    assert "".join(compiled.units).count("streaming.store(") == 4
 
 
 def test_schemes_with_dynamic_sizes():

@@ -83,19 +83,22 @@ def test_forward_and_backward(name, target):
     check(function, *args, target=target, backward=True, kernels=kernels if target == "host" else None)
 
 
+def skipping_nan(x):
+    """On whole operands: in some builds of torch the loop for a broadcast picks the other zero."""
+    left, right = (part.contiguous() for part in torch.broadcast_tensors(x, x[:, None]))
+    return left.fmax(right), left.fmin(right)
+
+
 EXACT = {
     "running extremes": (lambda x: (*x.cummax(1), *x.cummin(1), *x.cummax(0), *(x > 1).cummax(1)), ties),
     "stable sort": (lambda x: (*x.sort(), *x.sort(descending=True, stable=True), x.argsort(0)), ties),
     "medians": (lambda x: (*x.median(1), *x.nanmedian(1, True), x.median(), x.nanmedian()), ties),
     "search": (lambda x: [torch.bucketize(x, tensor([-1.0, 0, 0, 3, 7]), right=side) for side in (True, False)], edges),
     "membership": (lambda x: (torch.isin(x, x[3:9]), torch.isin(x, x[-2:], invert=True)), edges),
-    "extremes that skip NaN keep the first zero": (lambda x: (x.fmax(x[:, None]), x.fmin(x[:, None])), edges),
+    "extremes that skip NaN keep the first zero": (skipping_nan, edges),
     "a comparison of one element, broadcast": (lambda x: torch.logical_or(x, x[0]), edges),
     "a norm with no bias gives no negative zero": (lambda x: F.layer_norm(x[2:8, None], (1,), x[5:6]), edges),
-    "fmax of bf16 keeps the second zero": (
-        lambda x: (x.fmax(x[:, None]), x.fmin(x[:, None])),
-        lambda: edges().bfloat16(),
-    ),
+    "fmax of bf16 keeps the zero that eager keeps": (skipping_nan, lambda: edges().bfloat16()),
     "a mask and a list of indices": (
         lambda x: torch.ops.aten._unsafe_masked_index(x, x > 0, [torch.arange(15).flip(0)], 7),
         edges,

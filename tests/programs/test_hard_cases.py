@@ -144,6 +144,19 @@ CASES = {
         [(torch.randn(4, 7), torch.randn(7))],
         {"backward": True},
     ),
+    "scatters into a broadcast": lambda: (
+        lambda x, y: [
+            base.sum(1)
+            for wide in [x.expand(4, 7)]
+            for base in (
+                wide.diagonal_scatter(y[:4]),
+                wide.slice_scatter(y[None], 0, 1, 2),
+                wide.select_scatter(y, 0, 2),
+            )
+        ],
+        [(torch.randn(7), torch.randn(7))],
+        {},
+    ),
     "a size rounded from a float": lambda: (
         lambda x: F.interpolate(x, scale_factor=1.7, mode="linear", recompute_scale_factor=True),
         [(torch.randn(2, 3, n),) for n in (5, 11)],

@@ -1,6 +1,7 @@
 """Whole training runs follow eager's loss curve, and the backward saves what it should."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import npu_inductor
-from npu_inductor.frontend import decompositions
+from npu_inductor.frontend import decompositions, wrappers
+from npu_inductor.runtime import plan
 
 
 def losses(model, loss, batches, compiled, rate):
@@ -128,3 +130,60 @@ def test_a_guard_added_while_the_backward_is_lowered_is_kept(monkeypatch):
     op = torch.ops.aten.softplus_backward.default
     monkeypatch.setitem(decompositions._OURS, op, by_size)
     check(F.softplus, torch.randn(3, 2), more=[(torch.randn(8, 2),)], dynamic=True, backward=True, graphs=4)
+
+
+def test_later_steps_agree_with_eager_whatever_the_backward_is_given():
+    """From the second backward on, a plain graph takes a short way through autograd."""
+
+    def function(x, w):
+        return (x * w).tanh(), x.argmax(1), (x + w).sum(0)
+
+    torch._dynamo.reset()
+    compiled, seed = compile_for(function), torch.randn(6, 6)
+    ways = [
+        lambda y, z, leaves: torch.autograd.grad([y, z], leaves, [seed, seed[0]]),
+        lambda y, z, leaves: torch.autograd.grad([y, z], leaves, [seed.t(), seed[:, 0]]),
+        lambda y, z, leaves: torch.autograd.grad(y.sum(), leaves),
+        lambda y, z, leaves: [torch.autograd.grad(y, leaves, seed, retain_graph=True) for _ in range(2)],
+        lambda y, z, leaves: torch.autograd.grad(y, leaves, seed, create_graph=True),
+    ]
+    kinds = []
+    for way in ways[:1] * 2 + ways:
+        leaves = [torch.randn(6, 6, requires_grad=True) for _ in range(2)]
+        (y, places, z), wanted = compiled(*leaves), function(*leaves)
+        kinds.append(type(y.grad_fn))
+        assert not places.requires_grad
+        gradients = way(y, z, leaves)
+        torch.testing.assert_close(((y, places, z), gradients), (wanted, way(wanted[0], wanted[2], leaves)))
+    assert (kinds[0] is not kinds[-1]) == wrappers.IS_SUPPORTED
+    with pytest.raises(RuntimeError, match="double backward"):
+        gradients[0].sum().backward()
+    y = compiled(*leaves)[0]
+    leaves[0].detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(seed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_cross_entropy_saves_two_numbers_a_row(dtype):
+    def loss(x, labels):
+        return F.cross_entropy(x.t() * 2, labels)
+
+    x, labels = torch.randn(301, 9).to(dtype), torch.randint(301, (9,))
+    x[(labels[0] + 1) % 301, 0] = -torch.inf
+    forward, _ = check(loss, x, labels, backward=True).plans
+    made = [step for step in forward.steps if isinstance(step, plan.Tensor)]
+    assert sorted(math.prod(step.shape) for step in made) == [1, 1, 9, 9]
+
+
+def test_a_backward_frees_large_tensors_as_it_goes():
+    model = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.ReLU())))
+    _, backward = check(model, torch.randn(4096, 64), backward=True, rtol=1e-3, atol=1e-3).plans
+    held, peak = 0, 0
+    tensors = [step for step in (*backward.inputs, *backward.steps) if isinstance(step, plan.Tensor)]
+    large = {tensor.name for tensor in tensors if math.prod(tensor.shape) == 4096 * 64}
+    for step in backward.steps:
+        held += isinstance(step, plan.Tensor) and step.name in large
+        held -= len(large.intersection(step.names)) if isinstance(step, plan.Free) else 0
+        peak = max(peak, held)
+    assert peak <= 2 and held <= -6

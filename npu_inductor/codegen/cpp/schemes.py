@@ -189,7 +189,8 @@ class Scheme:
             )
         fields = {"tiles": loads, "along": self.loop(axis), **self._point({axis, across}), "streaming": streaming}
         # Long runs pay once the tensors leave the last cache. Until then, a tile that stays in the first does.
-        height, width = (128, 256) if kernel.footprint(tiles[0].access) > 8 << 20 else (16, 64)
+        turned = kernel.footprint(tiles[0].access)
+        height, width = (128, 256) if turned > 8 << 20 else (16, 256) if turned > 1 << 20 else (16, 64)
         return "transposed", {**self._nest(rows, across), **fields, "height": height, "width": width}
 
     def _transposed(self) -> tuple[int | None, list[Load]]:

@@ -13,7 +13,6 @@ from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.scalar_ops import I64, identity
 from npu_inductor.ir.values import Access, Checked, Const, Fault, Load, Op, Position, Reduce, Scan, Value
 
-
 _DEFINITION = re.compile(r"auto (v\d+) = (.*);")
 
 

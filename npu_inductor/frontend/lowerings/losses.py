@@ -42,11 +42,8 @@ def _is_class(at: Loop, x: View, label: Value) -> Value:
     return place.eq(cast(label, place.dtype))
 
 
-def _comes_from_log_softmax(b: Builder, x: View) -> bool:
-    return any(
-        isinstance(step, Kernel) and x.buffer in step.writes and "log_softmax" in step.origins[0].op
-        for step in b.steps[-_LOOK_BACK:]
-    )
+def _comes_from_kernel(b: Builder, x: View) -> bool:
+    return any(isinstance(step, Kernel) and x.buffer in step.writes for step in b.steps[-_LOOK_BACK:])
 
 
 def _total(b: Builder, out: View, terms: View, divisor: View | Size | None = None) -> View:
@@ -66,7 +63,7 @@ def nll_loss(
     one_each = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
     losses, weights = (b.new(STORAGE[x.dtype][0], one_each) for _ in range(2))
     # Picking by comparison joins the sweeps of a log-softmax, which then need not be stored.
-    by_comparison = _comes_from_log_softmax(b, x)
+    by_comparison = _comes_from_kernel(b, x)
     with b.loop(x.shape if by_comparison else one_each, [dim] if by_comparison else []) as at:
         label, counts, factor = _label(at, x, target, weight, ignored)
         if by_comparison:

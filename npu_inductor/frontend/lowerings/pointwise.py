@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from npu_inductor.frontend import torch_api
 from npu_inductor.frontend.builder import Builder, Loop
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.ir import sizes
@@ -107,8 +108,15 @@ def _ignoring_nan(name: str, b: Builder, x: Operand, y: Operand) -> View:
         keeps_first = is_nan(second) | first.eq(second)
         return where(is_nan(first), second, where(keeps_first, first, combine(name, first, second)))
 
-    # C leaves the choice between 0.0 and -0.0 open. Eager takes the first, but in bf16 the second.
-    return elementwise(b, extreme, *((y, x) if b.out.dtype == torch.bfloat16 else (x, y)))
+    return elementwise(b, extreme, *((y, x) if _takes_second_zero(b.out.dtype) else (x, y)))
+
+
+@functools.cache
+def _takes_second_zero(dtype: torch.dtype) -> bool:
+    """C leaves the choice between 0.0 and -0.0 open, and builds of torch differ in it."""
+    with torch_api.outside_tracing():
+        zeros = torch.tensor([0.0, -0.0], device="cpu").to(dtype)
+        return bool(torch.fmax(zeros[:1], zeros[1:]).signbit())
 
 
 for _name in (
