@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from benchmarks import machine
 from benchmarks.dense_calls import Dense
 
 Case = tuple[float, Callable[[], object], dict[str, Callable[[], object]]]  # flops, ours, peers
@@ -154,8 +155,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     with tempfile.TemporaryDirectory() as folder:
         dense = Dense(Path(folder), args.compiler, [f"-march={args.march}"], args.threads)
-        flops, spin = dense.peak_probe()
-        peak = args.threads * flops / best_times([spin], 0.3)[0]
+        peak = machine.describe()["flops"]
         print(f"fp32 peak: {peak / 1e9:.0f} GFLOP/s on {args.threads} threads")
         for name, build, operands in cases():
             if not all(word in name for word in args.words):

@@ -11,30 +11,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from npu_inductor.codegen.cpp import emitter
 from npu_inductor.ir.dense import pack, pack_convolution
+from npu_inductor.runtime import native, toolchain
 
-TEMPLATES = Path(__file__).parent.parent / "codegen_templates" / "cpp"
-HEADERS = ["runtime.h", "simd.h", "simd_ops.h", "simd_memory.h", "vecmath.h", "dense.h", "microkernel.h"]
-FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"]
 ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 METHODS = ["direct", "winograd", "depthwise"]
 NO_HINTS = (0, 0, 0, 0)  # two empty Touched
 
 Epilogue = ctypes.CFUNCTYPE(None, c_void_p, *[c_int64] * 5, c_void_p, c_int64)
-
-# Twelve independent chains of multiply-adds, in registers.
-PEAK_PROBE = """
-extern "C" long long npu_spin(float* seed) {
-  using namespace npu;
-  Vec<f32> x = splat(*seed), sums[12];
-  NPU_UNROLL for (int i = 0; i < 12; ++i) sums[i] = splat(*seed + i);
-  for (int step = 0; step < 50000; ++step) {
-    NPU_UNROLL for (int i = 0; i < 12; ++i) sums[i] = multiply_add(x, x, sums[i]);
-  }
-  NPU_UNROLL for (int i = 0; i < 12; ++i) *seed += fold_add(sums[i]) * 0;
-  return 2LL * W * 12 * 50000;
-}
-"""
 
 
 def structure(*fields: Tensor | int | float | None) -> ctypes.Array:
@@ -61,20 +46,15 @@ class Dense:
     """Each method prepares a call. The call runs the kernel and returns its result."""
 
     def __init__(self, folder: Path, compiler: str, flags: Sequence[str], threads: int):
-        self.folder, self.command = folder, [compiler, *FLAGS, *flags]
+        self.folder, self.command = folder, [compiler, *toolchain.FLAGS, *flags]
         self.libraries: dict[str, ctypes.CDLL] = {}
-        openmp = ctypes.CDLL(torch._C.__file__)
-        names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-        calls = [ctypes.cast(getattr(openmp, name, None), c_void_p).value for name in names]
-        self.services = structure(*calls, *[0] * 64)
-        self.context = Context(ctypes.addressof(self.services), threads, 0)
+        self.context = Context(native.services_address(), threads, 0)
 
-    def library(self, name: str, source: str = "") -> ctypes.CDLL:
+    def library(self, name: str) -> ctypes.CDLL:
         if name not in self.libraries:
-            text = "".join((TEMPLATES / header).read_text() for header in HEADERS)
-            text += source or (TEMPLATES / f"{name}.cpp").read_text()
+            text = emitter.header() + emitter.routine_unit(f"{name}.cpp")
             path = self.folder / f"{name}.so"
-            command = [*self.command, "-shared", "-fPIC", "-x", "c++", "-", "-o", path]
+            command = [*self.command, "-fvisibility=default", "-shared", "-x", "c++", "-", "-o", path]
             subprocess.run(command, input=text, text=True, check=True)
             self.libraries[name] = ctypes.CDLL(str(path))
         return self.libraries[name]
@@ -89,11 +69,6 @@ class Dense:
             return result
 
         return call
-
-    def peak_probe(self) -> tuple[int, Callable]:
-        """The flops of one call of a loop that does nothing else, and that call."""
-        spin = functools.partial(self.library("peak", PEAK_PROBE).npu_spin, ctypes.byref(ctypes.c_float(1)))
-        return spin(), spin
 
     def matmul(self, a: Tensor, b: Tensor, packed=False, epilogue=None, out: Tensor | None = None) -> Callable:
         (batch, m, k), n = a.shape, b.shape[2]

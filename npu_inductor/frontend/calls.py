@@ -44,6 +44,14 @@ def emit(
         return value if is_data else tensors.constant(b, value)
 
     args, kwargs = tensors.map_nest(prepare, (args, kwargs), traced_args)
+    if op is torch.ops.aten.as_strided_scatter.default and isinstance(base := args[0], View) and base.rank == 1:
+        if base.buffer in b.inputs and base == base.buffer.whole:
+            # AOTAutograd merges inputs that overlap into all of their storage, of which tracing knew only a part.
+            head = b.like(base)
+            b.steps.append(
+                nodes.Call("aten.slice.Tensor", (base, 0, 0, base.shape[0]), {}, head.buffer, b.origin, aliases=True)
+            )
+            args = (head, *args[1:])
     name = name_of(op)
     draws = randomness.draws(op, args, kwargs)
     if b.seeds.is_given and draws:

@@ -131,6 +131,11 @@ def _unique_dim(x: torch.Tensor, dim: int, *options: bool) -> Any:
     return _unique_along(lambda rows: aten.unique_dim(rows, 0, *options), x, dim)
 
 
+def _mixed_soft_margin(x: torch.Tensor, target: torch.Tensor, reduction: int = 1) -> Any:
+    """Eager keeps the type of `x`, where tracing would promote."""
+    return NotImplemented if x.dtype == target.dtype else _soft_margin(x, target, reduction)
+
+
 def _into_broadcast(op: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Before torch 2.13, tracing takes the result to repeat its elements as the base does."""
     repeats = any(isinstance(stride, int) and stride == 0 for stride in base.stride())
@@ -143,6 +148,7 @@ WHILE_TRACING: dict[Any, Callable[..., Any]] = {
     aten.max_unpool2d.default: _max_unpool,
     aten.unique_consecutive.default: _unique_consecutive,
     aten.unique_dim.default: _unique_dim,
+    aten.soft_margin_loss.default: _mixed_soft_margin,
     **{
         op: functools.partial(_into_broadcast, op)
         for op in (aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default)

@@ -195,6 +195,8 @@ def _refuse_outside_influence() -> None:
         raise Uncacheable("a torch mode is active")
     if torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled:
         raise Uncacheable("compiled autograd needs the backward's graph")
+    if not torch._functorch.config.enable_autograd_cache:
+        raise Uncacheable("torch's setting enable_autograd_cache is off")
 
 
 def _modes() -> str:

@@ -11,6 +11,7 @@ import torch
 
 from npu_inductor.frontend import wrappers
 from npu_inductor.runtime.executor import Executable
+from npu_inductor.runtime.mending import mended
 
 
 def shortened(wrapped: Callable[..., Any], notes: Any, built: Sequence[Executable]) -> Callable[..., Any]:
@@ -48,7 +49,7 @@ def _function(general: Any, notes: Any, forward: Executable, backward: Executabl
     # An input that gets no gradient has to be detached, which is left to the long way.
     if any(given.requires_grad and made is None for given, made in zip(notes.input_info, backward.plan.outputs)):
         return None
-    run_forward, run_backward = forward.function(), backward.function(boxed=True)
+    run_forward, run_backward = forward.function(), mended(backward)
     run_backward = torch._dynamo.disable(run_backward)  # `backward()` may be called inside compiled code
 
     class CompiledFunction(general):

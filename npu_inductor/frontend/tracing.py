@@ -16,6 +16,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from npu_inductor.errors import Error
 from npu_inductor.frontend import decompositions, freezing, limits, overlap, randomness, recomputation, shortcut
 from npu_inductor.runtime.executor import Executable
+from npu_inductor.runtime.mending import mended
 
 
 def compile_graphs(
@@ -38,14 +39,14 @@ def compile_graphs(
         if not trained and len(inputs) == len(example_inputs) and _needs_no_wrappers(example_inputs):
             plain_notes.append(TracingContext.get().fw_metadata)
         trained.append(executable := compile_graph(graph, {}))
-        return _boxed(executable)
+        return _boxed(executable.function(boxed=True) if len(trained) == 1 else mended(executable))
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         frozen = freezing.freeze(module, example_inputs) if freeze and len(inputs) == len(example_inputs) else {}
         executable = compile_graph(graph, frozen)
         if len(inputs) == len(example_inputs) and _needs_no_wrappers(example_inputs):
             bare.append(executable.function())
-        return _boxed(executable)
+        return _boxed(executable.function(boxed=True))
 
     wrapped = (tracer or trace)(module, example_inputs, training, inference)
     overlap.guard(module, example_inputs)
@@ -91,8 +92,7 @@ def trace(
     return run(recomputation.partition)
 
 
-def _boxed(executable: Executable) -> Callable[..., Any]:
-    function = executable.function(boxed=True)
+def _boxed(function: Callable[..., Any]) -> Callable[..., Any]:
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -62,9 +63,22 @@ class Writer:
             self.line("args.clear()")
         with self.entered():
             self.body()
-            self.line(f"results = {self.sequence(self.plan.outputs)}")
+            self.line(f"results = {self.outputs()}")
         self.line("return results")
         return self.finish(["args"] if boxed else names)
+
+    def outputs(self) -> str:
+        """A view of what the caller can reach in another way is an alias of that."""
+        named = (*self.plan.inputs, *self.plan.outputs)
+        reachable = Counter(
+            value.name for value in named if isinstance(value, plans.Tensor | plans.Variable | plans.Strided)
+        )
+
+        def output(value: Any) -> str:
+            shared = isinstance(value, plans.Strided) and reachable[value.name] > 1
+            return self._view(value, torch_calls.alias) if shared else self.argument(value)
+
+        return f"({''.join(f'{output(value)}, ' for value in self.plan.outputs)})"
 
     def body(self) -> None:
         self.steps(self.plan.steps)
@@ -136,9 +150,6 @@ class Writer:
     def sizes(self, values: Iterable[Expr]) -> str:
         return f"({''.join(f'{to_python(value)}, ' for value in values)})"
 
-    def sequence(self, values: Iterable[Any]) -> str:
-        return f"({''.join(f'{self.argument(value)}, ' for value in values)})"
-
     def dtype(self, name: str) -> str:
         return self.hold(torch_calls.literal("dtype", name))
 
@@ -146,11 +157,7 @@ class Writer:
         if isinstance(value, plans.Variable):
             return identifier(value.name)
         if isinstance(value, plans.Strided):
-            layout = f"{self.sizes(value.shape)}, {self.sizes(value.strides)}, {to_python(value.offset)}"
-            view = f"{identifier(value.name)}, {layout}"
-            if value.dtype:
-                return f"{self.hold(torch_calls.bit_cast)}({view}, {self.dtype(value.dtype)})"
-            return f"{self.hold(torch_calls.strided)}({view})"
+            return self._view(value, torch_calls.strided)
         if isinstance(value, plans.Computed):
             return to_python(value.expr)
         if isinstance(value, plans.Literal):
@@ -158,6 +165,13 @@ class Writer:
         if isinstance(value, tuple):
             return f"[{', '.join(map(self.argument, value))}]"
         return to_python(value) if isinstance(value, int | float) else repr(value)
+
+    def _view(self, value: plans.Strided, maker: Callable[..., torch.Tensor]) -> str:
+        layout = f"{self.sizes(value.shape)}, {self.sizes(value.strides)}, {to_python(value.offset)}"
+        view = f"{identifier(value.name)}, {layout}"
+        if value.dtype:
+            return f"{self.hold(torch_calls.bit_cast)}({view}, {self.dtype(value.dtype)})"
+        return f"{self.hold(maker)}({view})"
 
     def scalar(self, value: Any, into: str) -> None:
         """Evaluate a host scalar, or wait for a tensor's one element."""

@@ -40,7 +40,7 @@ ISAS = {
     "generic": Isa("", 4, ()),
 }
 # No fast-math and no contraction: each operation rounds as it does in eager. Integers wrap.
-_FLAGS = (
+FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-pipe", "-w", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
     *("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing", "-fno-threadsafe-statics"),
 )
@@ -91,7 +91,7 @@ def compiler_identity() -> str:
 
 def _units(sources: Sequence[str], isa: str) -> tuple[list[str], dict[str, str]]:
     """The compiler's command, and each source by the name of its object."""
-    command = [*find_compiler(), *_FLAGS, *(f"-m{feature.replace('_', '')}" for feature in ISAS[isa].features)]
+    command = [*find_compiler(), *FLAGS, *(f"-m{feature.replace('_', '')}" for feature in ISAS[isa].features)]
     identity = compiler_identity()
     return command, {f"{_digest(identity, *command, source)}.o": source for source in sources}
 

@@ -29,8 +29,11 @@ def literal(kind: str, text: str) -> Any:
 
 
 def strided(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
-    if base.is_cpu:
-        return _reinterpret(base, shape, strides, offset)
+    return (_reinterpret if base.is_cpu else alias)(base, shape, strides, offset)
+
+
+def alias(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    """Slower than `strided`, but it counts updates with its base, so autograd notices one to a saved tensor."""
     return base.as_strided(shape, strides, base.storage_offset() + offset).detach()
 
 
@@ -71,6 +74,11 @@ def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
     """The current GPU's index, and the handle of a GPU's current stream. The public calls take ten times as long."""
     torch.cuda.init()
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
+def is_zero_by_flag(tensor: torch.Tensor) -> bool:
+    """Such a tensor has no memory."""
+    return tensor._is_zerotensor()
 
 
 def is_container(kind: type) -> bool:

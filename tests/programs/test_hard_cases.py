@@ -167,6 +167,7 @@ CASES = {
         [(tensor([4.0, 1.0, -2.0]).half(), tensor([-3.0, 1.0, 1.0]).half())],
         {"backward": True},
     ),
+    "a loss of mixed types": lambda: (F.soft_margin_loss, [(torch.randn(3), torch.ones(3).double())], {}),
     "an unused result that tracing gets wrong": lambda: (
         lambda x: torch.unique_consecutive(x, return_inverse=True, dim=0),
         [(tensor([1, 1, 2, 5, 5]),)],
@@ -203,6 +204,29 @@ def test_bad_data_raises_and_the_next_call_works(function, bad):
     with pytest.raises(npu_inductor.Error):
         fast(x, good.index_fill(0, tensor([377]), bad))
     torch.testing.assert_close(fast(x, good), function(x, good))
+
+
+@pytest.mark.parametrize("extreme", [torch.max, torch.min, torch.argmax, torch.aminmax, lambda x: x.amin(0)])
+def test_an_extreme_of_nothing_raises(extreme):
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast, x = compile_for(lambda x: extreme(x[x > 0])), torch.arange(-2.0, 5)
+        torch.testing.assert_close(fast(x), extreme(x[x > 0]))
+        with pytest.raises(RuntimeError):
+            fast(x * 0)
+    with pytest.raises((RuntimeError, IndexError)):
+        compile_for(lambda x: extreme(x))(x[:0])
+
+
+def test_overlapping_arguments_in_a_longer_storage():
+    def function(a, b):
+        a.mul_(2)
+        return b + 1
+
+    torch._dynamo.reset()
+    ours, theirs = torch.arange(10.0), torch.arange(10.0)
+    got, wanted = (f(z[:6].detach(), z[3:9].detach()) for f, z in ((compile_for(function), ours), (function, theirs)))
+    torch.testing.assert_close((got, ours), (wanted, theirs))
 
 
 @torch.no_grad()

@@ -73,8 +73,8 @@ class CppEmitter(Emitter):
                 units.append("")
             units[-1] += kernel.source + "\n"
         units[-1] += "".join(self._prototypes.values()) + "\n" + "\n".join(self._regions)
-        units += map(_routine, self._routines)
-        return {**super().finish(), "isa": self.target.isa, "header": _header(), "units": tuple(units)}
+        units += map(routine_unit, self._routines)
+        return {**super().finish(), "isa": self.target.isa, "header": header(), "units": tuple(units)}
 
     def _region(self, steps: nodes.Region, size: Scalars, called: dict[str, None]) -> list[str]:
         lines = []
@@ -116,17 +116,17 @@ class CppEmitter(Emitter):
         return name
 
 
-def _header() -> str:
+def header() -> str:
     return "".join(templates.verbatim(f"cpp/{name}") for name in HEADERS)
 
 
-def _routine(file: str) -> str:
+def routine_unit(file: str) -> str:
     return templates.verbatim("cpp/microkernel.h") + templates.verbatim(f"cpp/{file}")
 
 
 def build_ahead(routines: Iterable[str]) -> None:
     """The dense routines take seconds to build, and depend on no graph."""
-    toolchain.build_ahead([_header() + _routine(SOURCES[routine]) for routine in routines], toolchain.best_isa())
+    toolchain.build_ahead([header() + routine_unit(SOURCES[routine]) for routine in routines], toolchain.best_isa())
 
 
 def _largest(buffers: list[Buffer], size: Scalars) -> str:

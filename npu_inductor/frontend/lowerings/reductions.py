@@ -1,6 +1,7 @@
 """Reductions. An arg-reduction is two plain ones: the extreme, and then the first place that holds it."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,15 @@ from npu_inductor.frontend.builder import Builder, Loop
 from npu_inductor.frontend.lowerings.movement import coordinate
 from npu_inductor.frontend.lowerings.pointwise import combiner_for, is_nan
 from npu_inductor.frontend.lowerings.registry import lowering
-from npu_inductor.ir import sizes
+from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import View
 from npu_inductor.ir.scalar_ops import BOOL, F32, F64, I32, I64, identity
 from npu_inductor.ir.sizes import Scalar, Size
 from npu_inductor.ir.values import Const, Op, Reduce, Value, cast, op, where
+from npu_inductor.runtime.reasons import Reason, Unsupported
 
 Dims = int | Sequence[int] | None
+_EXTREMES = re.compile(r"aten\.(a|arg)?(min|max|minmax)\.")
 
 
 def reduced_dims(x: View, dims: Dims) -> list[int]:
@@ -32,6 +35,8 @@ def reduce(name: str, value: Value) -> Value:
 def reduction(b: Builder, x: View, dims: Dims, compute: Callable[[Loop, list[int]], Any]) -> Any:
     """The op's results, each computed once for every row of `x` along `dims`."""
     inner = reduced_dims(x, dims)
+    if _EXTREMES.match(b.origin.op):
+        _require_elements(b, _count(x, inner))
     single = hasattr(b.out, "dtype")
     outs = [b.result()] if single else [b.result(k) for k in range(len(b.out))]
     with b.loop(x.shape or (1,), inner or [0]) as at:
@@ -41,6 +46,17 @@ def reduction(b: Builder, x: View, dims: Dims, compute: Callable[[Loop, list[int
                 out = out.unsqueeze(dim)
             at.store(out, value)
     return outs[0] if single else tuple(outs)
+
+
+def _require_elements(b: Builder, count: Size) -> None:
+    """Tracing lets some extremes of nothing through, which eager refuses."""
+    if count == 0:
+        raise Unsupported(Reason.ARGUMENTS, "no elements")
+    if not sizes.known_le(1, count):
+        message = f"{b.origin.op} needs at least one element" + (
+            f" at {b.origin.location}" if b.origin.location else ""
+        )
+        b.steps.append(nodes.Assert(sizes.apply("gt", count, 0), message, b.origin))
 
 
 def _count(x: View, dims: Sequence[int]) -> Size:
