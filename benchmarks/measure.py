@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import npu_inductor
 from benchmarks.workloads import Case, Workload
-from npu_inductor.runtime import native
+from npu_inductor.runtime import native, recycling
 
 Step = Callable[[], Any]
 OURS, ONNX = "ours", "onnxruntime"
@@ -91,6 +91,7 @@ def interleaved(steps: dict[str, Step], wait: Callable[[], None], seconds: float
 
 def peak_bytes(step: Step) -> int:
     """The most that torch's CPU allocator holds for one call."""
+    recycling.release()  # or a result would be made with no allocation, and go uncounted
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         step()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from npu_inductor.errors import KernelError
-from npu_inductor.runtime import huge_pages, native, profiling, toolchain, torch_calls, variables
+from npu_inductor.runtime import huge_pages, native, profiling, recycling, toolchain, torch_calls, variables
 from npu_inductor.runtime import plan as plans
 from npu_inductor.runtime.expressions import Expr, identifier, to_python
 
@@ -43,6 +43,11 @@ class Executable:
 def _has_formats(tensor: plans.Tensor) -> bool:
     """An Ascend tensor may be stored in blocks, which kernels cannot read."""
     return tensor.device.startswith("npu")
+
+
+def _may_reach(tensor: plans.Tensor, nbytes: int) -> bool:
+    elements = math.prod(size if isinstance(size, int) else math.inf for size in tensor.shape)
+    return elements * getattr(torch, tensor.dtype).itemsize >= nbytes
 
 
 class Writer:
@@ -202,13 +207,23 @@ class Writer:
         layout = f"{self.sizes(step.shape)}, {self.sizes(step.strides)}"
         if step.device == "cpu":
             made = f"{self.hold(torch_calls.empty_on_cpu)}({layout}, {self.dtype(step.dtype)})"
-            elements = math.prod(size if isinstance(size, int) else math.inf for size in step.shape)
-            if elements * getattr(torch, step.dtype).itemsize >= huge_pages.LEAST_BYTES:
+            if step.name in self._recycled:
+                nbytes = " * ".join(map(to_python, (getattr(torch, step.dtype).itemsize, *step.shape)))
+                made = f"{self.hold(recycling.result)}({layout}, {self.dtype(step.dtype)}, {nbytes})"
+            elif _may_reach(step, huge_pages.LEAST_BYTES):
                 made = f"{self.hold(huge_pages.advise)}({made})"
         else:
             device = self.hold(torch.device(step.device))
             made = f"{self.hold(torch.empty_strided)}({layout}, dtype={self.dtype(step.dtype)}, device={device})"
         self.line(f"{identifier(step.name)} = {made}")
+
+    @functools.cached_property
+    def _recycled(self) -> set[str]:
+        """The large results, if they are few."""
+        made = [step for step in plans.all_steps(self.plan.steps) if isinstance(step, plans.Tensor)]
+        returned = set(variables.holders_in(self.plan.outputs))
+        large = [step for step in made if step.name in returned and _may_reach(step, recycling.LEAST_BYTES)]
+        return {step.name for step in large} if len(large) <= recycling.MOST_RESULTS else set()
 
     def _free(self, step: plans.Free) -> None:
         self.line(f"{' = '.join(map(identifier, step.names))} = None")

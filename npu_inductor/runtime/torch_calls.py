@@ -76,6 +76,11 @@ def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """The tensors on it, and one for the Python object."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def is_zero_by_flag(tensor: torch.Tensor) -> bool:
     """Such a tensor has no memory."""
     return tensor._is_zerotensor()
