@@ -38,6 +38,7 @@ class CheckedExecutable(Executable):
         self, repro: Repro, program: nodes.Program, plan: plans.Plan, build: Callable[[nodes.Program], Executable]
     ) -> None:
         self.plan, self.repro, self.program = plan, repro, program
+        self.constants, self.library, self.launcher = {}, None, None  # the plan itself never runs
         steps = list(nodes.all_steps(program.steps))
         self.entries = dict(zip(filter(outline.is_shown, steps), plans.all_entries(plan.outline), strict=True))
         # The graph that was lowered, which a stage may have made from the one that was given.

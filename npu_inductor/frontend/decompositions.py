@@ -137,7 +137,7 @@ def _mixed_soft_margin(x: torch.Tensor, target: torch.Tensor, reduction: int = 1
 
 
 def _into_broadcast(op: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Before torch 2.13, tracing takes the result to repeat its elements as the base does."""
+    """Tracing takes the result to repeat its elements as the base does."""
     repeats = any(isinstance(stride, int) and stride == 0 for stride in base.stride())
     return op(base.contiguous(), *args, **kwargs) if repeats and not base.is_contiguous() else NotImplemented
 
@@ -150,9 +150,8 @@ WHILE_TRACING: dict[Any, Callable[..., Any]] = {
     aten.unique_dim.default: _unique_dim,
     aten.soft_margin_loss.default: _mixed_soft_margin,
     **{
-        op: functools.partial(_into_broadcast, op)
-        for op in (aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default)
-        if torch.__version__ < "2.13"
+        op.default: functools.partial(_into_broadcast, op.default)
+        for op in (aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
     },
 }
 

@@ -5,16 +5,22 @@ taken only once a backward has run the long way, since that is what compiles it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from npu_inductor.frontend import wrappers
-from npu_inductor.runtime.executor import Executable
-from npu_inductor.runtime.mending import mended
+from npu_inductor.runtime.plan import Plan
 
 
-def shortened(wrapped: Callable[..., Any], notes: Any, built: Sequence[Executable]) -> Callable[..., Any]:
+class Pass(NamedTuple):
+    """A compiled forward or backward."""
+
+    plan: Plan
+    boxed: Callable[[list[Any]], tuple[Any, ...]]
+
+
+def shortened(wrapped: Callable[..., Any], notes: Any, built: Sequence[Pass]) -> Callable[..., Any]:
     """For a graph without mutation or aliasing. `built` has its forward, and will get its backward."""
     if not wrappers.IS_SUPPORTED or not _saves_only_tensors(notes):
         return wrapped
@@ -41,7 +47,7 @@ def _saves_only_tensors(notes: Any) -> bool:
     )
 
 
-def _function(general: Any, notes: Any, forward: Executable, backward: Executable) -> Callable[..., Any] | None:
+def _function(general: Any, notes: Any, forward: Pass, backward: Pass) -> Callable[..., Any] | None:
     count, results = notes.num_outputs, list(enumerate(notes.output_info))
     flowing = [k for k, result in results if result.requires_grad_for_backward]
     constant = [k for k, result in results if not result.requires_grad]
@@ -49,13 +55,13 @@ def _function(general: Any, notes: Any, forward: Executable, backward: Executabl
     # An input that gets no gradient has to be detached, which is left to the long way.
     if any(given.requires_grad and made is None for given, made in zip(notes.input_info, backward.plan.outputs)):
         return None
-    run_forward, run_backward = forward.function(), mended(backward)
-    run_backward = torch._dynamo.disable(run_backward)  # `backward()` may be called inside compiled code
+    run_forward = forward.boxed
+    run_backward = torch._dynamo.disable(backward.boxed)  # `backward()` may be called inside compiled code
 
     class CompiledFunction(general):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
-            made = run_forward(*args)
+            made = run_forward(list(args))
             ctx.save_for_backward(*[saved.detach() if saved._is_view() else saved for saved in made[count:]])
             ctx.symints = ctx.opaque_objects = ctx._tensors_no_vc_check = ()
             if constant:

@@ -32,14 +32,16 @@ def compile_graphs(
     """
     limits.check(module)
     bare: list[Callable[..., Any]] = []
-    trained: list[Executable] = []
+    trained: list[shortcut.Pass] = []
     plain_notes: list[Any] = []
 
     def training(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if not trained and len(inputs) == len(example_inputs) and _needs_no_wrappers(example_inputs):
             plain_notes.append(TracingContext.get().fw_metadata)
-        trained.append(executable := compile_graph(graph, {}))
-        return _boxed(executable.function(boxed=True) if len(trained) == 1 else mended(executable))
+        executable = compile_graph(graph, {})
+        function = mended(executable) if trained else executable.function(boxed=True)
+        trained.append(shortcut.Pass(executable.plan, function))
+        return _boxed(function)
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         frozen = freezing.freeze(module, example_inputs) if freeze and len(inputs) == len(example_inputs) else {}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_inductor.runtime import plan as plans
-from npu_inductor.runtime import torch_calls
+from npu_inductor.runtime import torch_calls, variables
 from npu_inductor.runtime.executor import Executable, Writer
 from npu_inductor.runtime.expressions import identifier
 
@@ -17,11 +17,12 @@ from npu_inductor.runtime.expressions import identifier
 def mended(executable: Executable) -> Callable[[list[Any]], tuple[Any, ...]]:
     """The plan's boxed function, for inputs of any layout."""
     writer, inputs = Writer(executable), executable.plan.inputs
+    addressed = variables.addressed(executable.plan) - set(executable.plan.mutated)
     names = "".join(f"{identifier(given.name) if given else '_'}, " for given in inputs)
     writer.line(f"[{names}] = args")
     writer.bind(executable.plan.bindings)
     for position, given in enumerate(inputs):
-        if isinstance(given, plans.Tensor) and (name := given.name) not in executable.plan.mutated:
+        if isinstance(given, plans.Tensor) and (name := given.name) in addressed:
             layout = f"{writer.sizes(given.shape)}, {writer.sizes(given.strides)}, {writer.dtype(given.dtype)}"
             differs = f"({name}.shape, {name}.stride(), {name}.dtype) != ({layout})"
             flagged = f"{name}.is_neg() or not {name}.data_ptr()"

@@ -36,6 +36,15 @@ def holders(steps: tuple[plans.Step, ...]) -> list[str]:
     return [name for step in plans.all_steps(steps) for name in holders_in(list(_parts(step)))]
 
 
+def addressed(plan: plans.Plan) -> set[str]:
+    """The tensors whose layout the plan relies on. It relies on none that it only hands whole to PyTorch."""
+    steps = list(plans.all_steps(plan.steps))
+    parts = _leaves([plan.outputs, *(list(_parts(step)) for step in steps)])
+    names = {part.name for part in parts if isinstance(part, plans.Strided)}
+    names.update(name for step in steps if isinstance(step, plans.Native) for name in step.tensors)
+    return names.union(holders(tuple(step for step in steps if isinstance(step, plans.Launch))))
+
+
 def symbols(steps: Iterable[plans.Step]) -> set[str]:
     expressions: list[Any] = []
     for step in plans.all_steps(tuple(steps)):

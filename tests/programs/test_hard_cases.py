@@ -157,6 +157,11 @@ CASES = {
         [(torch.randn(7), torch.randn(7))],
         {},
     ),
+    "a strided scatter into a broadcast": lambda: (
+        lambda x, y: x.expand(4, 7).as_strided_scatter(y, (7,), (2,), 3).sum(1),
+        [(torch.randn(7), torch.randn(7))],
+        {"fallbacks": None},
+    ),
     "a size rounded from a float": lambda: (
         lambda x: F.interpolate(x, scale_factor=1.7, mode="linear", recompute_scale_factor=True),
         [(torch.randn(2, 3, n),) for n in (5, 11)],
