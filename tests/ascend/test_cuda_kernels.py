@@ -3,7 +3,10 @@
 import pytest
 import torch
 from ascend.kernel_cases import CASES, DYNAMIC, randn
+from triton.backends.compiler import GPUTarget
 from triton_checks import assert_compiles_for_sm90, run
+
+from npu_inductor.runtime import cuda, torch_calls, triton_module
 
 # Compiling for sm_90 is slow, so without a GPU one case stands for each form of the emitter's code.
 FORMS = (
@@ -34,6 +37,29 @@ def test_atomic_extremes_keep_a_nan_of_either_sign(reduce, dtype):
     plan, _ = run(lambda x, i, s: x.scatter_reduce(0, i, s, reduce), (x, index, source), target="cuda", rtol=0, atol=0)
     assert "atomic" in plan.kernels[-1].source
     assert_compiles_for_sm90(plan)
+
+
+def test_a_launch_hands_tritons_launcher_what_triton_itself_would(monkeypatch):
+    """We call it directly, which is faster. A stand-in for it records both calls."""
+    (spec,) = run(lambda x: x * 2, (randn(99),), target="cuda", dynamic=True)[0].kernels
+    built, calls, build = [], [], triton_module.build
+
+    def build_unloaded(*args):
+        kernel, tail = build(*args, target=GPUTarget("cuda", 90, 32))
+        kernel.module, kernel.function, kernel._run = 1, 77, lambda *given: calls.append(given)
+        built.append((kernel, tail))
+        return kernel, tail
+
+    monkeypatch.setattr(triton_module, "build", build_unloaded)
+    monkeypatch.setattr(torch_calls, "cuda_queries", lambda: (lambda: 0, lambda index: 55))
+    launch, x = cuda.build(spec.source, spec.name, spec.signature, spec.constants, 0, 2048), randn(99)
+    for start, length in [(0, 96), (1, 96), (0, 97), (0, 32)]:
+        launch(3, [x[start:], x, length])
+    assert [kernel.asm["ttir"].split("tt.func")[1].count("divisibility") for kernel, _ in built] == [3, 2, 2]
+    kernel, tail = built[0]
+    kernel[3, 1, 1](x.data_ptr(), x.data_ptr(), 32, *tail, stream=55)
+    ours, theirs = calls[-2:]
+    assert (ours[:6], ours[9:]) == (theirs[:6], theirs[9:]) and kernel.metadata.num_warps == 8
 
 
 def test_doubles_and_the_math_library():

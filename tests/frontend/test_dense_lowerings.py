@@ -1,5 +1,7 @@
 """Matmul, convolution and attention through the whole compiler, with and without frozen weights."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from harness import check, compile_for
 from torch import nn, randn
 
 import npu_inductor
+from npu_inductor.targets import host
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -151,3 +154,12 @@ def test_an_eager_view_does_not_hand_out_a_folded_constant():
     compiled = compile_for(lambda x: (torch.view_as_complex(torch.tensor([1.0, 2.0]) * 2), x + 1))
     compiled(randn(3))[0].zero_()
     assert compiled(randn(3))[0] == 2 + 4j
+
+
+@pytest.mark.parametrize("has_tiles", [False, True])
+def test_large_bf16_products_go_to_the_library_where_that_has_a_matrix_unit(has_tiles, monkeypatch):
+    described = dataclasses.replace(host.describe(), has_bf16_tiles=has_tiles)
+    monkeypatch.setattr(host, "describe", lambda: described)
+    x, w = (torch.randint(-2, 3, shape).bfloat16() for shape in ((40, 256), (256, 256)))
+    report = check(lambda x, w: (x @ w, x[:4] @ w, x.float() @ w.float()), x, w)
+    assert len(report.library_calls) == has_tiles

@@ -15,8 +15,10 @@ from npu_inductor.ir.dense import Dense
 from npu_inductor.ir.scalar_ops import F32, STORAGE
 from npu_inductor.ir.sizes import Scalar
 from npu_inductor.ir.values import Reduce
+from npu_inductor.targets.host import HostTarget
 
 _ELEMENTS = (torch.float32, torch.bfloat16, torch.float16)
+_TILE_ROWS, _TILE_SIDE = 32, 256
 
 
 def _product(b: Builder, x: View, y: View) -> View | None:
@@ -29,11 +31,17 @@ def _product(b: Builder, x: View, y: View) -> View | None:
         with b.loop((batch, m, n, k), [3]) as at:
             term = at.load(x.unsqueeze(2)) * at.load(y.permute([0, 2, 1]).unsqueeze(1))
             at.store(product.unsqueeze(3), term + 0.0 if k == 1 else Reduce("add", term))
-    elif x.dtype in _ELEMENTS:
+    elif x.dtype in _ELEMENTS and not _suits_tiles(b, x, y):
         b.steps.append(Dense("matmul", {"a": x, "b": y}, {"product": product}, origins=(b.origin,)))
     else:
         return None
     return product
+
+
+def _suits_tiles(b: Builder, x: View, y: View) -> bool:
+    """Whether it is bound by arithmetic, of which a matrix unit has several times more than vectors have."""
+    large = sizes.hint(x.shape[1]) >= _TILE_ROWS and min(map(sizes.hint, y.shape[1:])) >= _TILE_SIDE
+    return large and x.dtype == torch.bfloat16 and isinstance(b.target, HostTarget) and b.target.has_bf16_tiles
 
 
 def _matmul(b: Builder, x: View, y: View, bias: View | None = None, beta: Scalar = 1, alpha: Scalar = 1) -> Any:
