@@ -14,6 +14,7 @@ constexpr int kSpareBlocks = 64;
 
 // One per process, filled in by runtime/native.py. The thread calls are those of torch's own OpenMP library,
 // so kernels share its pool whichever compiler built them. `fork_join` is null where torch has none.
+// Artifacts are built against this layout, so fields may only be added at its end.
 struct Services {
   void (*fork_join)(void (*)(void*), void*, unsigned threads, unsigned flags);
   int (*thread_id)();

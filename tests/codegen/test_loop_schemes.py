@@ -14,6 +14,7 @@ def everything(x, y, rows, wide):
         "pointwise": x[1:] * 2 + y[0],
         "strided": x[:, ::3] + 1,
         "transposed": x[2:, : x.shape[0] - 9] + y[9:, : x.shape[0] - 2].t().half(),
+        "transposed in tiles": (x[5:, : x.shape[0] - 8] + y[8:, : x.shape[0] - 5].t()).tanh(),
         "rows": x[3:].softmax(1),
         "rows of several axes": x[4:].view(5, -1, x.shape[1])[:, 1:, 1:].sum((1, 2)),
         "one row shared by threads": wide - wide.amax(),
@@ -33,7 +34,8 @@ def test_schemes(isa, monkeypatch):
     (compiled,) = check(everything, *args, rtol=1e-4, atol=2e-3).plans
     assert compiled.isa == isa
     assert all(
-        mark in "".join(compiled.units) for mark in ("load_transposed", "_columns", "_shares", "parallel(", "abreast<")
+        mark in "".join(compiled.units)
+        for mark in ("square0[k]", "tile0[", "_columns", "_shares", "parallel(", "abreast<")
     )
 
 
@@ -41,7 +43,7 @@ def test_schemes(isa, monkeypatch):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_results_that_pass_by_the_cache(isa, dynamic, monkeypatch):
     def function(x, y):
-        return x.tanh().half(), x[1:].double() + y[0], x[2:].softmax(1), x[3:1027, :1024] + y[:1024, :1024].t()
+        return x.tanh().half(), x[1:].double() + y[0], x[2:].softmax(1), x[3:1027, :1024] + y[:1024, :1024].t().sin()
 
     monkeypatch.setenv("NPU_INDUCTOR_ISA", isa)
     monkeypatch.setattr(native._services(), "cache_bytes", 1)

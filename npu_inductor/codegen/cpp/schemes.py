@@ -175,23 +175,26 @@ class Scheme:
         kernel, axis = self.kernel, self.axis
         rows = [k for k in range(kernel.rank) if k != axis]
         across, tiles = self._transposed()
-        streaming = self._stream()
         if across is None:
-            return "pointwise", {**self._nest(rows, axis), **self._point({axis}), "streaming": streaming}
+            return "pointwise", {"streaming": self._stream(), **self._nest(rows, axis), **self._point({axis})}
         assert axis is not None
         rows.remove(across)
+        # Long runs pay once the tensors leave the last cache. Until then, a tile that stays in the first does.
+        is_far = kernel.footprint(tiles[0].access) > 8 << 20
+        direct = not is_far and len(tiles) == 1 and kernel.cost + len(kernel.accesses) <= _LIGHT
+        direct = direct and math.prod(self.hints) >= _MANY_POINTS
         loads = []
         for number, load in enumerate(tiles):
-            self.text.provided[load] = f"tile{number}[i{across} - top][u64(i{axis} - left) / W]"
+            staged = f"tile{number}[i{across} - top][u64(i{axis} - left) / W]"
+            self.text.provided[load] = f"square{number}[k]" if direct else staged
             stride = self.text.size(load.access.index.strides[axis])
             loads.append(
                 {"type": self.text.vector_type(load), "address": self.text.address(load.access), "stride": stride}
             )
-        fields = {"tiles": loads, "along": self.loop(axis), **self._point({axis, across}), "streaming": streaming}
-        # Long runs pay once the tensors leave the last cache. Until then, a tile that stays in the first does.
-        turned = kernel.footprint(tiles[0].access)
-        height, width = (128, 256) if turned > 8 << 20 else (16, 256) if turned > 1 << 20 else (16, 64)
-        return "transposed", {**self._nest(rows, across), **fields, "height": height, "width": width}
+        fields = {"streaming": None if direct else self._stream(), **self._nest(rows, across)}
+        fields |= {"tiles": loads, "along": self.loop(axis), **self._point({axis, across})}
+        height, width = (128, 256) if is_far else (16, 64)
+        return ("squares", fields) if direct else ("transposed", {**fields, "height": height, "width": width})
 
     def _transposed(self) -> tuple[int | None, list[Load]]:
         """The axis along which the strided loads are contiguous, if there is one, and those loads."""
