@@ -48,7 +48,9 @@ def test_eight_threads_call_one_function():
     on_eight_threads(work)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 refuses a compiled call while another thread traces")
+@pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="older torch refuses a compiled call while another thread traces"
+)
 def test_eight_threads_compile_different_functions():
     def work(k):
         function = eval(f"lambda x: (x * {k + 2}).sum(0) + {k}")  # Dynamo keeps one cache for each code object
