@@ -24,12 +24,18 @@ def with_new_data(function, x, w):
     return loss
 
 
+def with_flagged_gradient(function, x, w):
+    result = function(x, w)
+    result.register_hook(torch._neg_view)
+    return result.square().sum()
+
+
 STEPS = {
     "a hook makes saved tensors contiguous": repacked(lambda saved: saved.contiguous()),
     "a hook closes the gaps in a slice": repacked(torch.clone),
     "the strides change between the passes": with_new_data,
     "a gradient with no memory": lambda function, x, w: function(x, w).sgn().sum(),
-    "a gradient negated by a flag": lambda function, x, w: torch._neg_view(function(x, w)).square().sum(),
+    "a gradient negated by a flag": with_flagged_gradient,
 }
 
 
