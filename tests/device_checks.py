@@ -1,6 +1,7 @@
 """Runs compiled functions on the emulated device, and counts what a call costs there."""
 
 import copy
+import threading
 
 import torch
 from torch.testing import assert_close
@@ -71,3 +72,22 @@ def while_loop(test, body, state):
     while test(*state):
         state = body(*state)
     return tuple(state)
+
+
+def agreements_on_own_streams(compiled, function, device, shape, calls, threads):
+    """Whether each call agrees with eager. This thread calls first, then the others at once, each on a new stream."""
+    module, agreed = torch.get_device_module(device), []
+
+    def work():
+        with module.stream(module.Stream()), torch.inference_mode():
+            for _ in range(calls):
+                x = torch.randn(shape)
+                agreed.append(torch.allclose(compiled(x.to(device)).cpu(), function(x), atol=1e-5))
+
+    work()
+    others = [threading.Thread(target=work) for _ in range(threads)]
+    for thread in others:
+        thread.start()
+    for thread in others:
+        thread.join()
+    return agreed

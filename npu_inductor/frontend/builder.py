@@ -211,8 +211,7 @@ class Loop:
             self.stores.append(Store(self._access(view, gathers, mask), _widen(value, view.dtype), combiner))
 
     def check(self, value: Value, holds: Value, harmless: int, message: str, is_index: bool = False) -> Value:
-        origin = self.builder.origin
-        text = f"{message} in {origin.op}" + (f" at {origin.location}" if origin.location else "")
+        text = f"{message} in {self.builder.origin.text}"
         return Checked(value, holds, Const(harmless, value.dtype), Fault(text, is_index))
 
     def index(self, value: Value, size: Size, wrap: bool = False) -> tuple[Value, Value]:

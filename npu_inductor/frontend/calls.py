@@ -118,12 +118,9 @@ def review(program: nodes.Program, allowed: bool) -> None:
     """Refuse the eager ops of a finished program unless allowed, and warn of those that cost a trip to the CPU."""
     for step in nodes.all_steps(program.steps):
         if isinstance(step, nodes.Call) and step.reason:
-            where = f" at {step.origin.location}" if step.origin.location else ""
             why = step.reason.explain(step.detail)
             if not allowed:
-                raise FallbackError(
-                    f'{step.origin.op}{where} would run eagerly, as {why}; the option fallback is "error"'
-                )
+                raise FallbackError(f'{step.origin.text} would run eagerly, as {why}; the option fallback is "error"')
             if step.by_cpu:
                 warn_of_round_trip(step.origin.op, step.origin.location, why)
 

@@ -20,6 +20,11 @@ class Origin(NamedTuple):
     code: str = ""
     node: str = ""  # its name in the graph
 
+    @property
+    def text(self) -> str:
+        """As a message names it."""
+        return f"{self.op} at {self.location}" if self.location else self.op
+
 
 class Store(NamedTuple):
     """Write a value, narrowed to the storage type. With a combiner, combine it with what is there."""

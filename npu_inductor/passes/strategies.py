@@ -131,7 +131,7 @@ class Strategies:
         if self.options.branches == "node":
             return "host", "the host has no device graphs, and so no conditional nodes", ""
         if called:
-            return "host", f"{_named(called)} is not a generated kernel, so Python takes the branch", ""
+            return "host", f"{called.origin.text} is not a generated kernel, so Python takes the branch", ""
         if not nodes.is_native(branch):
             return "host", "it needs Python, for a number or for a loop's gradient, so Python takes the branch", ""
         if self.options.branches == "kernel":
@@ -151,12 +151,16 @@ class Strategies:
         if forced != "node" and not calls and branch.predicate.buffer not in branch.writes:
             return "kernel", "its sides are generated kernels, which load the predicate and run or skip", ""
         if forced == "kernel":
-            return "host", f"{_named(calls[0])} is not a generated kernel" if calls else "it writes its predicate", ""
+            return (
+                "host",
+                f"{calls[0].origin.text} is not a generated kernel" if calls else "it writes its predicate",
+                "",
+            )
         if not self.has_nodes():
             # On stale data a library call is harmless, and predicated kernels keep its result from being seen.
             harmless = all(call.is_library and not call.mutates for call in calls)
             both = "both" if harmless and branch.predicate.buffer not in branch.writes else ""
-            cause = f"{_named(calls[0])} is not a generated kernel, and " if calls else ""
+            cause = f"{calls[0].origin.text} is not a generated kernel, and " if calls else ""
             return "host", f"{cause}this runtime has no conditional nodes, so the host must read the predicate", both
         if self.options.graphs is False:
             return forced.replace("auto", "host"), "graphs is off, so it is a node only in your own capture", "node"
@@ -166,17 +170,17 @@ class Strategies:
         """What keeps the device from deciding this branch alone, if anything does."""
         for step in nodes.all_steps((branch,)):
             if isinstance(step, nodes.Call) and (why := obstacle(step, self.target)):
-                return f"{_named(step)} {why}"
+                return f"{step.origin.text} {why}"
             if isinstance(step, nodes.Call) and step.draws:
-                return f"{_named(step)} draws random numbers, which a conditional node cannot"
+                return f"{step.origin.text} draws random numbers, which a conditional node cannot"
             if isinstance(step, nodes.Assign) and step.origin == branch.origin:
                 return "its sides give different sizes or numbers"
             if isinstance(step, nodes.Assign | nodes.Assert):
-                return f"{_named(step)} needs a value on the host"
+                return f"{step.origin.text} needs a value on the host"
             if isinstance(step, Kernel) and step.may_fail_to_launch:
                 return "a side computes a Python number that may be undefined when it is not taken"
             if isinstance(step, nodes.While):
-                return f"{_named(step)} is a loop, which the host drives"
+                return f"{step.origin.text} is a loop, which the host drives"
         return ""
 
     def _written_directly(self, side: nodes.Region, branch: nodes.If) -> nodes.Region:
@@ -207,10 +211,6 @@ def _copied_whole(kernel: Kernel, source: Buffer) -> View | None:
     whole = kernel.sizes == (count,) and sizes.product(target.shape) == count
     contiguous = source.strides == sizes.contiguous_strides(source.shape)
     return replace(source.whole, buffer=target) if same and whole and contiguous else None
-
-
-def _named(step: nodes.Call | nodes.Assign | nodes.Assert | nodes.While) -> str:
-    return step.origin.op + (f" at {step.origin.location}" if step.origin.location else "")
 
 
 def _predicated(region: nodes.Region, predicate: View, holds: bool) -> nodes.Region:

@@ -71,7 +71,7 @@ def upload(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
 
 
 def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """The current GPU's index, and the handle of a GPU's current stream. The public calls take ten times as long."""
+    """The current GPU's index, and the handle of a GPU's current stream. The public calls do more on the way."""
     torch.cuda.init()
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 

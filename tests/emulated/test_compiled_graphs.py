@@ -1,12 +1,11 @@
 """The backend's own device graphs: when they are captured, what they copy, and where they are cut."""
 
 import copy
-import threading
 
 import pytest
 import torch
 import torch_npu
-from device_checks import capture, compile_it, cond, run, same, spent, to_npu, while_loop
+from device_checks import agreements_on_own_streams, capture, compile_it, cond, run, same, spent, to_npu, while_loop
 
 import npu_inductor
 from npu_inductor import emulator
@@ -121,24 +120,8 @@ def test_training_with_two_forwards_before_their_backwards():
 
 
 def test_inference_mode_streams_and_threads():
-    compiled, failures = compile_it(plain, graphs=True), []
-
-    def work():
-        with torch.npu.stream(torch.npu.Stream()), torch.inference_mode():
-            for _ in range(4):
-                x = torch.randn(3, 4)
-                if not torch.allclose(compiled(x.npu()).cpu(), plain(x), atol=1e-5):
-                    failures.append(x)
-        done.append(True)
-
-    done = []
-    work()
-    threads = [threading.Thread(target=work) for _ in range(2)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert len(done) == 3 and not failures
+    agreed = agreements_on_own_streams(compile_it(plain, graphs=True), plain, "npu", (3, 4), calls=4, threads=2)
+    assert agreed == [True] * 12
 
 
 def with_nonzero(x, index):

@@ -1,12 +1,11 @@
 """Launches, device graphs, faults and artifacts on a real GPU. The emulator's tests hold the same code for Ascend."""
 
 import copy
-import threading
 
 import branch_programs
 import pytest
 import torch
-from device_checks import compile_it, cond, while_loop
+from device_checks import agreements_on_own_streams, compile_it, cond, while_loop
 from torch.testing import assert_close
 
 import npu_inductor
@@ -137,20 +136,7 @@ def test_training_under_replay_with_two_forwards_before_their_backwards():
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_threads_on_streams_of_their_own(graphs):
-    compiled, agreed = compile_it(plain, graphs=graphs), []
-
-    def work():
-        with torch.cuda.stream(torch.cuda.Stream()), torch.inference_mode():
-            for _ in range(20):
-                x = torch.randn(30, 40)
-                agreed.append(torch.allclose(compiled(x.cuda()).cpu(), plain(x), atol=1e-5))
-
-    work()
-    threads = [threading.Thread(target=work) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    agreed = agreements_on_own_streams(compile_it(plain, graphs=graphs), plain, "cuda", (30, 40), calls=20, threads=4)
     assert agreed == [True] * 100
 
 

@@ -53,9 +53,7 @@ def _require_elements(b: Builder, count: Size) -> None:
     if count == 0:
         raise Unsupported(Reason.ARGUMENTS, "no elements")
     if not sizes.known_le(1, count):
-        message = f"{b.origin.op} needs at least one element" + (
-            f" at {b.origin.location}" if b.origin.location else ""
-        )
+        message = f"{b.origin.text} needs at least one element"
         b.steps.append(nodes.Assert(sizes.apply("gt", count, 0), message, b.origin))
 
 
