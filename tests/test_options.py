@@ -29,6 +29,9 @@ def compiled_anew():
         ({"options": {"cann_version": "new"}}, "not a CANN version"),
         ({"options": {"soc": "Ascend910B33"}}, "Did you mean 'Ascend910B3'"),
         ({"mode": "reduce_overhead"}, "Did you mean 'reduce-overhead'"),
+        ({"options": {"epilogue_fusion": True}}, "'epilogue_fusion' is Inductor's, and has no equivalent here. Valid"),
+        ({"options": {"trace.graph-diagram": True}}, "is Inductor's"),
+        ({"options": {"triton.cudagraphs": "yes"}}, "'triton.cudagraphs' cannot be 'yes'"),
     ],
 )
 def test_a_bad_option_names_the_nearest(settings, message):
@@ -36,8 +39,20 @@ def test_a_bad_option_names_the_nearest(settings, message):
         torch.compile(lambda x: x + 1, backend="npu", **settings)(torch.ones(2))
 
 
-def test_reduce_overhead_means_graphs():
-    assert Options.parse(None, "reduce-overhead") == Options.parse({"graphs": True}) != Options.parse()
+@pytest.mark.parametrize(
+    ("options", "mode", "ours"),
+    [
+        (None, "reduce-overhead", {"graphs": True}),
+        (None, "max-autotune", {"graphs": True, "autotune": True}),
+        (None, "max-autotune-no-cudagraphs", {"autotune": True}),
+        ({"triton.cudagraphs": False}, "max-autotune", {"graphs": False, "autotune": True}),
+        ({"fallback_random": True, "freezing": True}, None, {"random": "eager", "freezing": True}),
+        ({"max-autotune": True, "max_autotune_gemm": False}, None, {"autotune": True}),
+        ({"graphs": False, "triton.cudagraphs": True}, None, {"graphs": False}),
+    ],
+)
+def test_modes_and_inductors_options_have_equivalents(options, mode, ours):
+    assert Options.parse(options, mode) == Options.parse(ours) != Options.parse()
 
 
 def test_explain_checks_options_even_with_nothing_to_compile():

@@ -124,3 +124,8 @@ def dispatches_in_python(tensor: torch.Tensor) -> bool:
 def has_static_address(tensor: torch.Tensor) -> bool:
     """Says whether Dynamo has marked it, as it does a module's buffers and what `mark_static_address` is given."""
     return hasattr(tensor, "_dynamo_static_input_type")
+
+
+def inductor_options() -> list[str]:
+    """Lists Inductor's option names. It imports Inductor, so it is for error messages alone."""
+    return torch._inductor.list_options()
