@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from npu_inductor.ir import sizes
-from npu_inductor.ir.buffers import View
+from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Call
-from npu_inductor.ir.scalar_ops import STORAGE
+from npu_inductor.ir.scalar_ops import F32, STORAGE
 from npu_inductor.ir.sizes import Scalar, Size
 from npu_inductor.ir.steps import Origin, Resources, Step, resources
 from npu_inductor.ir.values import Access, Load, Parameter, Value, cast
@@ -22,20 +22,36 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 @dataclass(frozen=True)
 class Lambda:
-    """Holds a scalar function. Parameter 0 is its argument, and the others are the elements of `captured` there."""
+    """Holds a scalar function. Parameter 0 is its argument, and the others are the elements of `captured` there.
+
+    A `score_mod` may also hold positions, loads and checks, with an axis for each dim of the scores.
+    """
 
     result: Value
     captured: tuple[View, ...] = ()
 
     def over(self, source: View, destination: View, origins: tuple[Origin, ...]) -> Kernel:
         """Returns the kernel that applies it to each element of `source`."""
+        return self.along_dims(source, destination, origins).simplified()
+
+    def along_dims(self, source: View, destination: View, origins: tuple[Origin, ...]) -> Kernel:
+        """Returns that kernel with an axis for each dim."""
         shape = destination.shape
         accesses = [Access(view.buffer, view.dtype, view.expand(shape).index) for view in (source, *self.captured)]
         store = Store(Access(destination.buffer, destination.dtype, destination.index), self.result)
         kernel = Kernel(shape, len(shape), (store,), origins)
         kernel = kernel.rewrite(lambda value: Load(accesses[value.position]) if isinstance(value, Parameter) else value)
         widened = cast(kernel.stores[0].value, STORAGE[destination.dtype][0])
-        return replace(kernel, stores=(store._replace(value=widened),)).simplified()
+        return replace(kernel, stores=(store._replace(value=widened),))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Cuts the scores into blocks of `queries` by `keys`, both multiples of 16, and hides all but the visible."""
+
+    visible: View  # bool [batch, head, block of queries, block of keys]
+    queries: int
+    keys: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -154,6 +170,19 @@ class Attention(Contraction):
     scale: Scalar
     causal: bool  # query i sees keys 0 to i
     score_mod: Lambda | None = None
+    blocks: Blocks | None = None
+    empty_logsumexp: float = 0.0  # of a query that sees no key. Its `out` is zero.
+
+    @cached_property
+    def scores(self) -> View:
+        """Stands for the scores [batch, head, query, key], which are never stored."""
+        shape = (*self.q.shape[:3], self.k.shape[2])
+        return Buffer("scores", F32, shape, sizes.contiguous_strides(shape), self.out.buffer.device).whole
+
+    @cached_property
+    def score_kernel(self) -> Kernel | None:
+        """Gives `score_mod` as a kernel that updates `scores` in place, with an axis for each dim."""
+        return self.score_mod.along_dims(self.scores, self.scores, self.origins) if self.score_mod else None
 
     @property
     def mask(self) -> View | None:
@@ -164,7 +193,8 @@ class Attention(Contraction):
 
     @property
     def operands(self) -> tuple[object, ...]:
-        return self.q, self.k, self.v, self.scale, self.score_mod and self.score_mod.captured
+        modifying = tuple(self.score_kernel.reads - {self.scores.buffer}) if self.score_kernel else ()
+        return self.q, self.k, self.v, self.scale, modifying, self.blocks and (self.blocks.visible,)
 
     @property
     def results(self) -> tuple[View, ...]:

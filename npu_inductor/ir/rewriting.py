@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from npu_inductor.ir import dependence, nodes
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import Lambda
+from npu_inductor.ir.contractions import Blocks, Lambda
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.steps import Resource, Step, buffers_in
-from npu_inductor.ir.values import Access, Load, Value
+from npu_inductor.ir.values import Access, Load, Value, walk
 
 Tree = TypeVar("Tree")
 
@@ -31,7 +31,12 @@ def _rename(tree: Any, names: Mapping[Buffer, Buffer]) -> Any:
             return tree
         case Kernel():
             return _rename_in_kernel(tree, names)
-        case Step() | Lambda():
+        case Value():
+            new: dict[Value, Value] = {}
+            for value in walk([tree]):
+                new[value] = _moved_load(value.rebuild([new[arg] for arg in value.args]), names)
+            return new[tree]
+        case Step() | Lambda() | Blocks():
             return type(tree)(**_rename(_fields(tree), names))
         case nodes.Binding():
             return tree._replace(tensor=_rename(tree.tensor, names))
@@ -40,15 +45,17 @@ def _rename(tree: Any, names: Mapping[Buffer, Buffer]) -> Any:
     return type(tree)(_rename(part, names) for part in tree) if type(tree) in (tuple, list) else tree
 
 
+def _moved(access: Access, names: Mapping[Buffer, Buffer]) -> Access:
+    return access._replace(buffer=names.get(access.buffer, access.buffer))
+
+
+def _moved_load(value: Value, names: Mapping[Buffer, Buffer]) -> Value:
+    return Load(_moved(value.access, names)) if isinstance(value, Load) else value
+
+
 def _rename_in_kernel(kernel: Kernel, names: Mapping[Buffer, Buffer]) -> Kernel:
-    def moved(access: Access) -> Access:
-        return access._replace(buffer=names.get(access.buffer, access.buffer))
-
-    def change(value: Value) -> Value:
-        return Load(moved(value.access)) if isinstance(value, Load) else value
-
-    kernel = kernel.rewrite(change)
-    return replace(kernel, stores=tuple(store._replace(access=moved(store.access)) for store in kernel.stores))
+    kernel = kernel.rewrite(lambda value: _moved_load(value, names))
+    return replace(kernel, stores=tuple(store._replace(access=_moved(store.access, names)) for store in kernel.stores))
 
 
 def _fields(record: Any) -> dict[str, object]:

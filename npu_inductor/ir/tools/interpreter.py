@@ -1,5 +1,6 @@
 """Runs the IR directly on CPU tensors: the second oracle, which tells a wrong lowering or pass from a wrong emitter."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -115,15 +116,31 @@ class Interpreter:
         self.run((step.consumer,) if step.consumer else ())
 
     def _attention(self, step: Attention) -> None:
-        aten, heads = torch.ops.aten, self.value((step.q, step.k, step.v))
-        options = {"attn_mask": step.mask and self.view(step.mask), "scale": self.scalar(step.scale)}
         if isinstance(step, AttentionBackward):
-            given = (self.view(step.grad), *heads, *self.value((step.out, step.logsumexp)))
-            values = aten._scaled_dot_product_flash_attention_for_cpu_backward(*given, 0.0, step.causal, **options)
+            backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+            given = self.value((step.grad, step.q, step.k, step.v, step.out, step.logsumexp))
+            mask = step.mask and self.view(step.mask)
+            values = backward(*given, 0.0, step.causal, attn_mask=mask, scale=self.scalar(step.scale))
         else:
-            values = aten._scaled_dot_product_flash_attention_for_cpu(*heads, 0.0, step.causal, **options)
+            values = self._attend(step)
         for result, value in zip(step.results, values):
             self.view(result).copy_(value)
+
+    def _attend(self, step: Attention) -> tuple[torch.Tensor, torch.Tensor]:
+        q, k, v = (self.view(view).float() for view in (step.q, step.k, step.v))
+        k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
+        self.state[step.scores.buffer] = scores = (q @ k.mT * self.scalar(step.scale)).contiguous()
+        self.run((step.score_kernel,) if step.score_kernel else ())
+        query, key = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+        if step.causal:
+            scores.masked_fill_(key > query, -math.inf)
+        if blocks := step.blocks:
+            scores.masked_fill_(
+                ~self.view(blocks.visible)[:, :, query // blocks.queries, key // blocks.keys], -math.inf
+            )
+        empty = (scores == -math.inf).all(-1)
+        out = scores.softmax(-1).masked_fill(empty[..., None], 0) @ v
+        return out, scores.logsumexp(-1).masked_fill(empty, step.empty_logsumexp)
 
     def _call(self, call: nodes.Call) -> None:
         args, kwargs = self.value(call.args), {name: self.value(value) for name, value in call.kwargs.items()}

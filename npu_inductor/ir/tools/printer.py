@@ -8,7 +8,7 @@ import torch
 
 from npu_inductor.ir import nodes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
-from npu_inductor.ir.contractions import Contraction, Lambda, Product
+from npu_inductor.ir.contractions import Attention, Blocks, Contraction, Lambda, Product
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Origin
 from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Parameter, Position, Reduce, Scan, Value
@@ -57,6 +57,8 @@ def _argument(value: object) -> str:
         return f"{value.buffer.name}.view({list(value.shape)}, {list(value.strides)}, {value.offset})"
     if isinstance(value, Buffer | Opaque):
         return value.name
+    if isinstance(value, Blocks):
+        return f"{value.queries} by {value.keys} where {_argument(value.visible)}"
     if isinstance(value, Lambda):
         captured = "".join(f", x{number}={_argument(view)}" for number, view in enumerate(value.captured, 1))
         return f"(lambda x0{captured}: {_expression(value.result)})"
@@ -102,11 +104,13 @@ def _step(step: nodes.Step) -> list[str]:
 
 def _contraction(step: Contraction) -> list[str]:
     fields = {field.name: getattr(step, field.name) for field in dataclasses.fields(step)}
-    hidden = ("origins", "library", "consumer")
+    hidden = ("origins", "library", "consumer", "score_mod")
     given = [f"{name}={_argument(value)}" for name, value in fields.items() if value and name not in hidden]
     call = f"{type(step).__name__}({', '.join(given)})"
     if isinstance(step, Product) and step.consumer:
         return [f"{call}, then:", *_indent(list(_kernel(step.consumer)))]
+    if isinstance(step, Attention) and step.score_kernel:
+        return [f"{call}, with:", *_indent(list(_kernel(step.score_kernel)))]
     return [call]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from npu_inductor.ir import dependence, nodes, rewriting
-from npu_inductor.ir.contractions import Contraction
+from npu_inductor.ir.contractions import Attention, Contraction
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Effect, Region, Resource, Step
@@ -106,6 +106,8 @@ def sink(program: Program, context: Context) -> Program:
 def _cannot_raise(step: Step) -> bool:
     if isinstance(step, nodes.Call):
         return step.is_library and not (Effect.DRAWS in step.effects or step.bindings)
+    if isinstance(step, Attention) and step.score_kernel:
+        return _cannot_raise(step.score_kernel)
     return isinstance(step, Contraction) or (isinstance(step, Kernel) and not (step.checks or step.may_fail_to_launch))
 
 
