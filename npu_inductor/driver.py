@@ -150,7 +150,8 @@ def _emit(program: Program, context: Context, traced: fx.GraphModule | None = No
         plan = make_plan(program, target, emitter)
         if traced is None:
             return plan
-        ours = work_of(program, target, lambda step: len(emitter.names.get(step, ())))
+        moved = {kernel.name: kernel.bytes_moved for kernel in plan.kernels}
+        ours = work_of(program, target, lambda step: [moved[name] for name in emitter.names.get(step, ())])
         return replace(plan, costs=Comparison(costs.tally(eager_work(traced, costs)), costs.tally(ours), costs.source))
 
     return stages.stage("emission", emit), {holder.name: value for holder, value in program.constants.items()}

@@ -114,3 +114,17 @@ def test_a_graph_counts_as_often_as_it_runs(dry):
 
     report = npu_inductor.explain(model, torch.ones(3), options={"target": "cuda", "dry_run": dry})
     assert (len(report.plans), report.estimate.eager.launches, report.estimate.compiled.launches) == (2, 10, 10)
+
+
+def test_a_device_that_an_object_remembers_follows_its_tensors():
+    class Cache:
+        def __init__(self):
+            self.rows, self.length = torch.empty(8, 4, device="meta"), torch.empty((), dtype=torch.int64, device="meta")
+            self.device = self.rows.device
+
+    def append(cache, row):
+        return cache.rows.index_copy_(0, torch.arange(1, device=cache.device) + cache.length, row).sum()
+
+    row = torch.empty(1, 4, device="meta")
+    report = npu_inductor.explain(append, Cache(), row, options={"target": "ascend", "dry_run": True})
+    assert report.kernels and not report.fallbacks

@@ -21,11 +21,12 @@ _FREE = (
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view),
     *(aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter),
 )
-_INDEXED_WRITES = (aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add)
+_INDEXED_WRITES = (aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 
 
 def eager_work(module: fx.GraphModule, costs: Costs) -> list[Work]:
-    return [work for node in module.graph.nodes if node.op == "call_function" for work in _work(node, costs)]
+    calls = (node for node in module.graph.nodes if node.op == "call_function")
+    return [work for node in calls if not node.meta.get(torch_api.NOT_IN_EAGER) for work in _work(node, costs)]
 
 
 def _work(node: fx.Node, costs: Costs) -> list[Work]:
@@ -46,10 +47,22 @@ def _work(node: fx.Node, costs: Costs) -> list[Work]:
         return [op_work(str(op), reads, writes)]
     if not writes or op.is_view or op.overloadpacket in _FREE:
         return []
-    if op.overloadpacket in _INDEXED_WRITES and any(map(_is_write_back, node.users)):
-        reads, writes = reads[1:], reads[-1:]  # in eager it was in place
+    if op.overloadpacket in _INDEXED_WRITES:
+        return _indexed_write(node, reads)
     waits = torch.Tag.dynamic_output_shape in op.tags and node.meta.get("unbacked_bindings")
     return [op_work(str(op), reads, writes), *[_SYNC] * bool(waits)]
+
+
+def _indexed_write(node: fx.Node, operands: list[Extent]) -> list[Work]:
+    """Lists ATen's launches: a copy, unless the write was in place, and the passes that a reduction adds."""
+    whole, values = operands[0].bytes, operands[-1].bytes
+    scatter = sum(operand.bytes for operand in operands[1:]) + values
+    moved = [scatter] if any(map(_is_write_back, node.users)) else [2 * whole, scatter]
+    if not node.kwargs.get("include_self", True):
+        moved.append(scatter - values)  # it writes the identity first
+    if "mean" in node.args:  # it fills the counts and the ones, scatters those, finds and replaces zeros, and divides
+        moved += [whole, values, scatter, whole, whole, 3 * whole]
+    return [Work(Kind.OP, size) for size in moved]
 
 
 def _is_write_back(node: fx.Node) -> bool:

@@ -4,7 +4,7 @@ The dearer side of each branch counts, and one trip of each loop.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from npu_inductor.ir import dependence, nodes, sizes
@@ -22,6 +22,8 @@ from npu_inductor.targets.costs import Extent, Kind, Work, op_work
 # A graph holds memory and the model is rough, so the gain must be at least this factor.
 _WORTH_CAPTURING = 1.5
 _SYNC = Work(Kind.SYNC)
+# Gives the bytes that each kernel of a generated step moves, with 0 where no emitter has counted them.
+_Launches = Callable[[Step], Sequence[int]]
 
 
 def capture_if_launch_bound(program: nodes.Program, context: Context) -> nodes.Program:
@@ -39,8 +41,8 @@ def capture_if_launch_bound(program: nodes.Program, context: Context) -> nodes.P
     return captured if replayed * _WORTH_CAPTURING < direct else program
 
 
-def work_of(program: nodes.Program, target: Target, launches: Callable[[Step], int] = lambda step: 1) -> list[Work]:
-    """Lists the work of a warm call. `launches` gives the number of kernels that a generated step has become."""
+def work_of(program: nodes.Program, target: Target, launches: _Launches = lambda step: (0,)) -> list[Work]:
+    """Lists the work of a warm call."""
     work = _Walk(target, program.graphs, launches).region(program.steps)
     if not any(piece.replayed for piece in work):
         return work
@@ -67,7 +69,7 @@ def _with_replays(work: Iterable[Work]) -> Iterator[Work]:
 class _Walk:
     target: Target
     graphs: bool
-    launches: Callable[[Step], int]
+    launches: _Launches
 
     def region(self, steps: Region) -> list[Work]:
         return [work for step in steps for work in self.step(step)]
@@ -90,8 +92,8 @@ class _Walk:
             case nodes.Assert():
                 return []
         moved, flops = _generated(step)
-        count = self.launches(step)
-        return [Work(Kind.KERNEL, moved // count, flops // count, self.graphs) for _ in range(count)]
+        kernels = self.launches(step)
+        return [Work(Kind.KERNEL, own or moved // len(kernels), flops // len(kernels), self.graphs) for own in kernels]
 
     def reading(self, value: object) -> list[Work]:
         return [_SYNC] if isinstance(value, View) and value.buffer.device == self.target.device else []

@@ -61,6 +61,19 @@ def test_a_lookup_reads_its_rows_and_an_update_in_place_writes_its_own():
     assert found.eager.bytes == 2 * (2 * 4 * 256 * 4 + 4 * 8)
 
 
+def test_a_long_row_counts_for_each_sweep_that_reads_it():
+    found = estimate(lambda x: x - x.amax(1, keepdim=True), meta(4096, 200_000))
+    assert found.compiled.bytes == 3 * 4096 * 200_000 * 4
+
+
+def test_eager_does_not_pay_for_what_our_backward_computes_again():
+    def step(logits, labels):
+        F.cross_entropy(logits, labels).backward()
+
+    found = estimate(step, meta(64, 1000).requires_grad_(), meta(64, dtype=torch.int64))
+    assert found.eager.launches == 4
+
+
 def test_a_branch_costs_eager_a_sync():
     def branching(x):
         return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x.sin(), (x,))

@@ -57,7 +57,7 @@ class FakeCopier(TorchFunctionMode):
         return made, args, kwargs
 
     def _deep_copy(self, value: Value) -> Value:
-        shared = _uncopyable(value)
+        shared = _stand_ins(value, self.device)
         with self:
             return copy.deepcopy(value, shared)
 
@@ -77,14 +77,16 @@ def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
-def _uncopyable(root: object) -> dict[int, object]:
-    """Finds what a copy has to share with its original, such as a lock or a Python module, by identity."""
+def _stand_ins(root: object, device: torch.device) -> dict[int, object]:
+    """Maps by identity what is not copied: the meta device to `device`, and a lock or a Python module to itself."""
     shared, seen, pending = dict[int, object](), set(), [root]
     while pending:
         value = pending.pop()
         if id(value) in seen or isinstance(value, torch.Tensor | type | types.FunctionType | str):
             continue
         seen.add(id(value))
+        if isinstance(value, torch.device) and value.type == "meta":
+            shared[id(value)] = device
         try:
             value.__reduce_ex__(4)
         except (TypeError, pickle.PickleError):

@@ -20,6 +20,7 @@ _RANGE_OPS = (aten.arange.default, aten.add.Tensor, aten.mul.Tensor, aten._to_co
 
 def partition(joint: fx.GraphModule, inputs: object, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Partitions by torch's minimum cut. A draw is always saved, so checkpointing keeps just the seeds."""
+    checkpointed = {node.name for node in joint.graph.nodes if "recompute" in node.meta}
     for node in joint.graph.nodes:
         _canonicalize_view(node)
         if node.target is aten._log_softmax.default and aten.nll_loss_forward.default in (u.target for u in node.users):
@@ -40,6 +41,10 @@ def partition(joint: fx.GraphModule, inputs: object, **settings: Any) -> tuple[f
         for node in module.graph.nodes:
             node.target = node.target.op if isinstance(node.target, _Untagged) else node.target
     _draw_once(forward, backward, settings["num_fwd_outputs"])
+    repeated = {node.name for node in forward.graph.nodes} - checkpointed
+    for node in backward.graph.nodes:
+        if node.name in repeated:
+            node.meta = {**node.meta, torch_api.NOT_IN_EAGER: True}
     for module in (forward, backward):
         module.recompile()
     forward.meta["trains"] = backward.meta["trains"] = True
@@ -96,6 +101,7 @@ def _save_only_statistics(node: fx.Node) -> None:
         with torch_api.faking([result]):
             made.meta = {**node.meta, "val": op(*fx.map_arg(args, lambda given: given.meta["val"]), **kwargs)}
         made.meta.pop("tensor_meta", None)
+        made.meta[torch_api.NOT_IN_EAGER] = True
         _recompute(made)
         return made
 

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 Compiled = Callable[..., Sequence[object]]  # a graph, as Dynamo or AOTAutograd calls it
 Decomposition = Callable[..., object]  # it may return NotImplemented
 STATIC_ADDRESS = "static_address"  # the key in a placeholder's `meta`
+NOT_IN_EAGER = "not_in_eager"  # the key in the `meta` of a node that the partition has added or repeated
 FakeTensor = fake_tensor.FakeTensor
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # What a decomposition raises when it would have to look at data.
