@@ -11,20 +11,21 @@ import torch._inductor.compile_fx  # noqa: F401  (imported once here, and not in
 from tqdm import tqdm
 
 from benchmarks import machine, summary
-from benchmarks.processes import context_for, measure_together
-from benchmarks.workloads import WORKLOADS
+from benchmarks.processes import SUITES, context_for, measure_together
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help='a regular expression on "family workload size"')
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu"])
+    parser.add_argument("--suite", choices=SUITES, help="whose sizes; by default the device's")
     parser.add_argument("--seconds", type=float, default=1.5, help="spent on timing each workload, at least")
     parser.add_argument("--eager-only", action="store_true", help="leave out the peers that are slow to compile")
     parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once; each is timed alone")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for the results")
     args = parser.parse_args()
-    chosen = [k for k, w in enumerate(WORKLOADS) if re.search(args.pattern, f"{w.family} {w.label}")]
+    suite = args.suite or ("host" if args.device == "cpu" else "accelerator")
+    chosen = [(suite, k) for k, w in enumerate(SUITES[suite]) if re.search(args.pattern, f"{w.family} {w.label}")]
     if not chosen:
         parser.error(f"no workload matches {args.pattern!r}")
     if args.jobs < 1:
@@ -36,9 +37,9 @@ def main() -> int:
     results = []
     batches = (chosen[k : k + args.jobs] for k in range(0, len(chosen), args.jobs))
     outcomes = (o for batch in batches for o in measure_together(batch, args.device, args.seconds, not args.eager_only))
-    for outcome, position in zip(progress := tqdm(outcomes, total=len(chosen), unit="workload", disable=None), chosen):
+    for outcome, (_, k) in zip(progress := tqdm(outcomes, total=len(chosen), unit="workload", disable=None), chosen):
         if isinstance(outcome, str):
-            progress.write(f"{WORKLOADS[position].label} failed:\n{outcome}")
+            progress.write(f"{SUITES[suite][k].label} failed:\n{outcome}")
             continue
         results.append(outcome)
         progress.write(summary.row(outcome, facts))

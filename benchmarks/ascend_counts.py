@@ -1,127 +1,134 @@
-"""Counts launches, bytes moved through global memory and buffer use, for eager and for the ascend target. No times.
+"""Counts launches, syncs, bytes and busy cores for the Triton targets, beside eager. It runs nothing.
 
-An eager op or library call is one launch that reads each operand and writes each result once. The least traffic reads
-the used part of each input and parameter once, and writes each result once. Eager's counts follow the branches and
-trips that it took; ours take the dearer side of every branch, and one trip of a loop.
+The workloads are the accelerator's, and the counts are those of `explain` in a dry run. The time is a model.
 """
 
 import argparse
 import math
 import re
 import sys
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.ascend_plans import compile_plans, matching
+import npu_inductor
+from benchmarks import decoding
+from benchmarks.device_workloads import DEVICE_WORKLOADS
 from benchmarks.measure import step_of
-from benchmarks.workloads import Case
+from benchmarks.workloads import Case, Workload
 from npu_inductor import plan as plans
+from npu_inductor.targets import selection
 
-NO_WORK = re.compile(r"empty|_unsafe_view|_local_scalar_dense")
-READS_NOTHING = re.compile(r"_like|new_")
-LOOKS_UP = ("embedding", "index", "index_select", "gather")
-
-
-class Counts(NamedTuple):
-    launches: int = 0
-    moved: int = 0
-
-
-def total(counts: Iterable[Counts]) -> Counts:
-    return Counts(*map(sum, zip(*counts)))
+# The published configurations of two models.
+_EIGHT_BILLION = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+DECODERS = {
+    "llama": {"num_hidden_layers": 32, "intermediate_size": 14336, "vocab_size": 128256, **_EIGHT_BILLION},
+    "qwen3": {"num_hidden_layers": 36, "intermediate_size": 12288, "vocab_size": 151936, **_EIGHT_BILLION},
+}
+_ROOM = 8192
 
 
-def distinct_bytes(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
-    return math.prod(size for size, stride in zip(shape, strides) if stride != 0) * itemsize
+def dry_run(case: Case, options: Mapping[str, object]) -> npu_inductor.Report:
+    def step(function: torch.nn.Module, *args: torch.Tensor) -> object:
+        result = function(*args)
+        return result.backward() if case.backward else result
+
+    torch.compiler.reset()
+    with torch.set_grad_enabled(case.backward):
+        return npu_inductor.explain(step, case.function, *case.args, options={**options, "dry_run": True})
 
 
-def bytes_of(tensor: torch.Tensor) -> int:
-    return distinct_bytes(tensor.shape, tensor.stride(), tensor.itemsize)
+def _bytes(tree: object) -> int:
+    return sum(leaf.nbytes for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
 
 
-def tensors_in(tree: object) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+def least_bytes(case: Case) -> int:
+    """Counts each input once, and once more in a backward, and each result and gradient once."""
+    with torch.set_grad_enabled(case.backward):
+        return _bytes(case.args) * (1 + case.backward) + _bytes(step_of(case.function, case)())
 
 
-class EagerCounter(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.ops: list[Counts] = []
-        self.read: Counter[int] = Counter()  # by the address of the storage
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
-        name = op.overloadpacket.__name__
-        if not (op.is_view or NO_WORK.search(name)):
-            written = sum(map(bytes_of, tensors_in(result)))
-            operands = [] if READS_NOTHING.search(name) else tensors_in((args, kwargs))
-            reads = list(map(bytes_of, operands))
-            if name in LOOKS_UP:
-                reads[0] = written
-            for operand, size in zip(operands, reads):
-                self.read[operand.untyped_storage().data_ptr()] += size
-            self.ops.append(Counts(1, written + sum(reads)))
-        return result
+def launched(report: npu_inductor.Report) -> Iterator[plans.Kernel]:
+    for plan in report.plans:
+        kernels = {kernel.name: kernel for kernel in plan.kernels}
+        yield from (kernels[step.kernel] for step in plans.all_steps(plan.steps) if isinstance(step, plans.Launch))
 
 
-def eager_counts(case: Case) -> tuple[Counts, int]:
-    """Counts eager's launches and traffic, and the least traffic that the case needs."""
-    with torch.set_grad_enabled(case.backward), EagerCounter() as counter:
-        results = step_of(case.function, case)()
-    state = case.function.state_dict() if isinstance(case.function, torch.nn.Module) else {}
-    given = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors_in((case.args, state))}
-    least = sum(min(size, counter.read[address]) for address, size in given.items())
-    return total(counter.ops), least + sum(map(bytes_of, tensors_in(results)))
+def share_of_cores(kernels: Iterable[plans.Kernel], cores: int) -> float:
+    """Averages over time the share of cores that have a tile, where a kernel's time goes by its bytes."""
+    spent = ideal = 0.0
+    for kernel in kernels:
+        tiles = math.prod(-(-size // kernel.constants.get(tile, tile)) for size, tile in kernel.grid)
+        rounds = -(-tiles // min(cores, kernel.max_programs))
+        ideal += kernel.bytes_moved
+        spent += kernel.bytes_moved * rounds * cores / tiles
+    return ideal / spent if spent else 1.0
 
 
-def plan_counts(plan: plans.Plan) -> Counts:
-    kernels = {kernel.name: kernel for kernel in plan.kernels}
-    steps = list(plans.all_steps(plan.steps))
-    results = pytree.tree_leaves([step.results for step in steps if isinstance(step, plans.Call)])
-    layouts = {made.name: made for made in (*plan.inputs, *steps, *results) if isinstance(made, plans.Tensor)}
+def _table(header: str, rows: Iterable[Iterable[object]]) -> None:
+    print(f"| {header} |\n|---{'|--:' * header.count('|')}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()
 
-    def size(operand: object) -> int:
-        if not isinstance(operand, plans.Variable | plans.Strided | plans.Tensor) or operand.name not in layouts:
-            return 0
-        view = layouts[operand.name] if isinstance(operand, plans.Variable) else operand
-        return distinct_bytes(view.shape, view.strides, getattr(torch, layouts[operand.name].dtype).itemsize)
 
-    def count(step: plans.Step) -> Counts:
-        if isinstance(step, plans.Launch):
-            return Counts(1, kernels[step.kernel].bytes_moved)
-        if isinstance(step, plans.Call):
-            return Counts(1, sum(map(size, pytree.tree_leaves((step.args, step.kwargs, step.results)))))
-        if isinstance(step, plans.If):
-            return max(total(map(count, step.then)), total(map(count, step.otherwise)))
-        return total(map(count, step.test + step.body)) if isinstance(step, plans.While) else Counts()
+def _workload_row(workload: Workload, options: Mapping[str, str]) -> list[object]:
+    case = workload.case("meta")
+    report = dry_run(case, options)
+    eager, ours = report.estimate.eager, report.estimate.compiled
+    cores = selection.choose(options["target"], (), options["soc"], options["cann_version"]).cores
+    return [
+        *(workload.label, eager.launches, ours.launches, ours.syncs, len(report.fallbacks)),
+        *(f"{tally.bytes / 1e6:,.1f}" for tally in (eager, ours)),
+        f"{ours.bytes / least_bytes(case):.2f}" if workload.family == "fusion" else "",
+        f"{share_of_cores(launched(report), cores):.0%}",
+        *(f"{tally.time_us:,.0f}" for tally in (eager, ours)),
+    ]
 
-    return total(map(count, plan.steps))
+
+def _decoder_row(name: str, options: Mapping[str, str]) -> list[object]:
+    """Counts a token with the cache full, since a dry run has no positions. A layer's launches are a difference."""
+    import transformers
+
+    def count(**changes: int) -> tuple[Case, npu_inductor.Report]:
+        with torch.device("meta"):
+            case = decoding.case(transformers.AutoConfig.for_model(name, **DECODERS[name] | changes), _ROOM, _ROOM - 1)
+        return case, dry_run(case, options)
+
+    (case, report), (_, shallow) = count(), count(num_hidden_layers=2)
+    step, eager, ours = case.function, report.estimate.eager, report.estimate.compiled
+    a_layer = (ours.launches - shallow.estimate.compiled.launches) / (DECODERS[name]["num_hidden_layers"] - 2)
+    read = _bytes([*step.parameters(), *step.cached()]) - step.model.get_input_embeddings().weight.nbytes
+    return [
+        *(f"{name} 8B", eager.launches, ours.launches, f"{a_layer:.3g}", ours.replays, ours.syncs),
+        len(report.fallbacks),
+        *(f"{tally.bytes / read:.2f}" for tally in (eager, ours)),
+        *(f"{tally.time_us:,.0f}" for tally in (eager, ours)),
+    ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ascend_counts", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help='a regular expression on "family workload size"')
+    parser.add_argument("--target", nargs="+", default=["ascend", "cuda"], choices=["ascend", "cuda"])
     parser.add_argument("--soc", default="Ascend910B3")
+    parser.add_argument("--cann-version", default="9.2.0")
     args = parser.parse_args()
-    # A dynamic plan makes the same launches as a static one, and its sizes are not numbers.
-    if not (workloads := [workload for workload in matching(args.pattern) if not workload.dynamic]):
+    workloads = [each for each in DEVICE_WORKLOADS if re.search(args.pattern, f"{each.family} {each.label}")]
+    decoders = [name for name in DECODERS if re.search(args.pattern, f"decode {name} 8B")]
+    if not (workloads or decoders):
         parser.error(f"no workload matches {args.pattern!r}")
 
-    print("| workload | launches: eager | ours | MB moved: eager | ours | least | largest buffer use, KiB |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for workload in workloads:
-        case = workload.case()
-        eager, least = eager_counts(case)
-        compiled = compile_plans(case, [args.soc])[args.soc]
-        ours = total(map(plan_counts, compiled))
-        megabytes = " | ".join(f"{moved / 1e6:.2f}" for moved in (eager.moved, ours.moved, least))
-        used = max((kernel.buffer_bytes for plan in compiled for kernel in plan.kernels), default=0) // 1024
-        print(f"| {workload.label} | {eager.launches} | {ours.launches} | {megabytes} | {used} |", flush=True)
+    for target in args.target:
+        options = {"target": target, "soc": args.soc, "cann_version": args.cann_version}
+        if workloads:
+            counts = "launches: eager | ours | syncs | eager ops | MB: eager | ours | over the least | cores busy"
+            _table(f"{target} | {counts} | modelled µs: eager | ours", (_workload_row(w, options) for w in workloads))
+        if decoders:
+            counts = "launches: eager | ours | a layer | replays | syncs | eager ops"
+            costs = "bytes over weights and cache: eager | ours | modelled µs: eager | ours"
+            _table(f"a token on {target} | {counts} | {costs}", (_decoder_row(name, options) for name in decoders))
     return 0
 
 

@@ -18,13 +18,14 @@ from benchmarks.workloads import Case, Workload
 from npu_inductor.runtime.host import native, recycling
 
 Step = Callable[[], object]
-OURS, ONNX = "ours", "onnxruntime"
+OURS, OURS_TUNED, ONNX = "ours", "ours tuned", "onnxruntime"
 
 
 class Result(TypedDict, total=False):
     family: str
     workload: str
-    seconds: dict[str, float]  # this, `failures` and `peak_bytes` go by contender
+    seconds: dict[str, float]  # this and the next three go by contender
+    kernel_seconds: dict[str, float]
     failures: dict[str, str]
     peak_bytes: dict[str, int]
     bytes: int
@@ -33,14 +34,17 @@ class Result(TypedDict, total=False):
     fallbacks: int
 
 
-def settings(device: str, frozen: bool, is_model: bool) -> dict[str, dict[str, object]]:
+def settings(device: str, frozen: bool) -> dict[str, dict[str, object]]:
     """Gives the arguments of `torch.compile` for each contender. Inductor has no backend for an npu."""
-    graphs = (
-        True if is_model and device != "cpu" else "auto"
-    )  # with few kernels a graph's copies cost more than it saves
-    ours = {"backend": "npu_inductor", "options": {"freezing": frozen, "graphs": graphs}}
-    tuned = {"options": {"freezing": frozen, "cpp_wrapper": True}} if device == "cpu" else {"mode": "reduce-overhead"}
-    return {OURS: ours} if device == "npu" else {OURS: ours, "inductor": {}, "inductor tuned": tuned}
+
+    def ours(**options: object) -> dict[str, object]:
+        return {"backend": "npu_inductor", "options": options}
+
+    if device == "cpu":
+        tuned = {"options": {"freezing": frozen, "cpp_wrapper": True}}
+        return {OURS: ours(freezing=frozen), "inductor": {}, "inductor tuned": tuned}
+    peers = {} if device == "npu" else {"inductor": {}, "inductor tuned": {"mode": "reduce-overhead"}}
+    return {OURS: ours(), OURS_TUNED: ours(freezing=frozen, graphs=True), **peers}
 
 
 def step_of(function: Callable[..., Any], case: Case) -> Step:
@@ -79,10 +83,11 @@ def onnx_step(case: Case) -> Step:
     return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
-def interleaved(steps: dict[str, Step], wait: Callable[[], None], seconds: float) -> dict[str, float]:
+def interleaved(steps: dict[str, Step], wait: Step, seconds: float, rewind: Step = lambda: None) -> dict[str, float]:
     """Times a call as the median over rounds, in each of which every contender runs a batch of calls."""
 
     def batch(step: Step, calls: int) -> float:
+        rewind()
         step()  # its code and data return to the caches
         wait()
         start = time.perf_counter()
@@ -101,6 +106,17 @@ def interleaved(steps: dict[str, Step], wait: Callable[[], None], seconds: float
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def kernel_seconds(step: Step, wait: Callable[[], None], calls: int = 5) -> float:
+    """Measures how long a GPU's kernels and copies run in one call."""
+    wait()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            step()
+        wait()
+    on_device = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return sum(event.device_time_total for event in on_device if not event.is_user_annotation) / 1e6 / calls
+
+
 def peak_bytes(step: Step) -> int:
     """Measures the most that torch's CPU allocator holds for one call."""
     recycling.release()  # or a result would be made with no allocation, and go uncounted
@@ -116,11 +132,7 @@ def peak_bytes(step: Step) -> int:
 
 def measure(workload: Workload, device: str, seconds: float, peers: bool, take_turn: Step) -> Result:
     """Checks and times every contender. `take_turn` returns when nothing else runs on the machine."""
-    case = workload.case()
-    if isinstance(case.function, torch.nn.Module):
-        case.function.to(device)
-    case = case._replace(args=tuple(arg.detach().to(device).requires_grad_(arg.requires_grad) for arg in case.args))
-    wait = (lambda: None) if device == "cpu" else getattr(torch, device).synchronize
+    case, wait = workload.case(device), torch.get_device_module(device).synchronize
     torch.set_grad_enabled(case.backward)
     steps = {"eager": step_of(case.function, case)}
     with FlopCounterMode(display=False) if workload.family == "models" else contextlib.nullcontext() as counter:
@@ -129,8 +141,8 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
         name: lambda arguments=arguments: step_of(  # type: ignore[misc]
             torch.compile(own_entry(case.function), fullgraph=True, dynamic=workload.dynamic, **arguments), case
         )
-        for name, arguments in settings(device, not case.backward, workload.family == "models").items()
-        if peers or name == OURS
+        for name, arguments in settings(device, not case.backward).items()
+        if peers or name in (OURS, OURS_TUNED)
     }
     if (
         peers
@@ -148,20 +160,27 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
                     freezing=(name, device, case.backward) == ("inductor tuned", "cpu", False)
                 ):
                     step = make()
-                    for _ in range(1 if device == "cpu" else 3):  # the result to check is that of a replay
+                    for _ in range(1 if device == "cpu" else 4):  # the result to check is that of a replay
+                        case.rewind()
                         got = step()
                 torch.testing.assert_close(got, wanted, rtol=case.tolerance, atol=case.tolerance)
                 steps[name] = step
             except Exception as error:
-                if name == OURS:
+                if name in (OURS, OURS_TUNED):
                     raise
                 failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     wait()
+    if device != "cpu":
+        torch.get_device_module(device).empty_cache()  # the workloads that compile at once share its memory
     take_turn()
-    result = Result(family=workload.family, workload=workload.label, seconds=interleaved(steps, wait, seconds))
+    result = Result(
+        family=workload.family, workload=workload.label, seconds=interleaved(steps, wait, seconds, case.rewind)
+    )
     moved = sum(t.nbytes for t in pytree.tree_leaves((case.args, wanted)))
     result |= {"failures": failures, "bytes": moved, "flops": counter.get_total_flops() if counter else 0}
     result |= {"kernels": len(report.kernels), "fallbacks": len(report.fallbacks)}
+    if device == "cuda":
+        result["kernel_seconds"] = {name: kernel_seconds(step, wait) for name, step in steps.items()}
     if device == "cpu":
         result["peak_bytes"] = {name: peak_bytes(step) for name, step in steps.items() if name != ONNX}
         result["peak_bytes"][OURS] += native.scratch_bytes()

@@ -7,15 +7,19 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 
+from benchmarks.device_workloads import DEVICE_WORKLOADS
 from benchmarks.measure import Result, measure
 from benchmarks.workloads import WORKLOADS
+
+SUITES = {"host": WORKLOADS, "accelerator": DEVICE_WORKLOADS}
+Position = tuple[str, int]  # a suite, and a place in it
 
 
 def context_for(device: str) -> BaseContext:
     return multiprocessing.get_context("fork" if device == "cpu" else "spawn")  # a device's runtime cannot be forked
 
 
-def measure_together(positions: Sequence[int], device: str, *args: object) -> Iterator[Result | str]:
+def measure_together(positions: Sequence[Position], device: str, *args: object) -> Iterator[Result | str]:
     """Yields each result, or what went wrong. The workloads compile at once, and are then timed one at a time."""
     context = context_for(device)
     links = [context.Pipe() for _ in positions]
@@ -37,13 +41,13 @@ def measure_together(positions: Sequence[int], device: str, *args: object) -> It
         child.join()
 
 
-def _child(link: Connection, position: int, *args: object) -> None:
+def _child(link: Connection, position: Position, *args: object) -> None:
     def take_turn() -> None:
         link.send(None)
         link.recv()
 
     try:
-        link.send(measure(WORKLOADS[position], *args, take_turn))
+        link.send(measure(SUITES[position[0]][position[1]], *args, take_turn))
     except Exception:
         link.send(traceback.format_exc())
     link.recv()  # tearing a process down would disturb the next one's timing

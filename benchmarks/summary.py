@@ -4,14 +4,23 @@ import statistics
 from pathlib import Path
 
 from benchmarks.machine import Machine
-from benchmarks.measure import ONNX, OURS, Result
+from benchmarks.measure import ONNX, OURS, OURS_TUNED, Result
 
-_COLUMNS = ("eager", "inductor", "inductor tuned", ONNX, OURS)
+
+def _fastest(result: Result) -> tuple[str, str]:
+    """Names the fastest of our settings, and the fastest peer."""
+    ranked = sorted(result["seconds"], key=result["seconds"].__getitem__)
+    ours = [name for name in ranked if name in (OURS, OURS_TUNED)]
+    return ours[0], next(name for name in ranked if name not in (*ours, ONNX))
 
 
 def ratio(result: Result) -> float:
-    times = result["seconds"]
-    return min(seconds for name, seconds in times.items() if name not in (OURS, ONNX)) / times[OURS]
+    ours, peer = _fastest(result)
+    return result["seconds"][peer] / result["seconds"][ours]
+
+
+def _columns(machine: Machine) -> tuple[str, ...]:
+    return "eager", "inductor", "inductor tuned", *((OURS, OURS_TUNED) if "device" in machine else (ONNX, OURS))
 
 
 def families(results: list[Result]) -> dict[str, float]:
@@ -26,19 +35,23 @@ def _time(seconds: float | None) -> str:
 
 
 def row(result: Result, machine: Machine) -> str:
-    times, peaks = result["seconds"], result.get("peak_bytes", {})
+    times, peaks, fastest = result["seconds"], result.get("peak_bytes", {}), _fastest(result)
     cells = [
         result["workload"],
-        *("fails" if name in result["failures"] else _time(times.get(name)) for name in _COLUMNS),
+        *("fails" if name in result["failures"] else _time(times.get(name)) for name in _columns(machine)),
     ]
     work, best = ("flops", "flops") if result["flops"] else ("bytes", "bandwidth")
-    cells += [f"{ratio(result):.2f}×", f"{result[work] / times[OURS] / machine[best]:.0%} {best}"]
-    cells.append(" / ".join(f"{peaks[name] / 2**20:.1f}" if name in peaks else "-" for name in (OURS, "inductor")))
+    cells += [f"{ratio(result):.2f}×", f"{result[work] / times[fastest[0]] / machine[best]:.0%} {best}"]
+    if "device" in machine:
+        cells.append(" / ".join(_time(result.get("kernel_seconds", {}).get(name)) for name in fastest))
+    else:
+        cells.append(" / ".join(f"{peaks[name] / 2**20:.1f}" if name in peaks else "-" for name in (OURS, "inductor")))
     return f"| {' | '.join(cells)} |"
 
 
 def table(results: list[Result], machine: Machine) -> str:
-    header = ["workload", *_COLUMNS, "ratio", "share of peak", "peak MiB, ours / Inductor"]
+    last = "kernel time, ours / the peer's" if "device" in machine else "peak MiB, ours / Inductor"
+    header = ["workload", *_columns(machine), "ratio", "share of peak", last]
     lines = []
     for family, mean in families(results).items():
         lines += [f"### {family}: {mean:.2f}×", "", f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
@@ -59,7 +72,7 @@ def chart(results: list[Result], path: Path) -> None:
         axes.scatter([ratio(result) for result in members], places, label=f"{family}: {mean:.2f}×", zorder=2)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log")
-    ticks = [1, 1.5, 2, 3, 5, 10]
+    ticks = [0.5, 1, 1.5, 2, 3, 5, 10]
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
     axes.minorticks_off()
     axes.set_yticks(range(len(names)), [name.replace("_", " ") for name in names])

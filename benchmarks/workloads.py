@@ -19,6 +19,7 @@ class Case(NamedTuple):
     args: tuple[torch.Tensor, ...]
     backward: bool = False  # a step is then the forward and the gradients of the first result
     tolerance: float = 1e-4
+    rewind: Callable[[], None] = lambda: None  # undoes what calls have changed, such as a cache's position
 
 
 Maker = Callable[..., Case]
@@ -35,18 +36,21 @@ class Workload(NamedTuple):
     def label(self) -> str:
         return f"{self.name} {'x'.join(map(str, self.size))}{' dynamic' * self.dynamic}"
 
-    def case(self) -> Case:
+    def case(self, device: str = "cpu") -> Case:
         torch.manual_seed(0)
-        return self.make(*self.size)
+        with torch.device(device):
+            return self.make(*self.size)
 
 
 WORKLOADS: list[Workload] = []
 
 
-def workload(family: str, *sizes: tuple[int, ...], dynamic: tuple[int, ...] | None = None) -> Callable[[Maker], Maker]:
+def workload(
+    family: str, *sizes: tuple[int, ...], dynamic: tuple[int, ...] | None = None, into: list[Workload] = WORKLOADS
+) -> Callable[[Maker], Maker]:
     def register(make: Maker) -> Maker:
-        WORKLOADS.extend(Workload(family, make.__name__, size, make) for size in sizes)
-        WORKLOADS.extend([Workload(family, make.__name__, dynamic, make, dynamic=True)] if dynamic else [])
+        into.extend(Workload(family, make.__name__, size, make) for size in sizes)
+        into.extend([Workload(family, make.__name__, dynamic, make, dynamic=True)] if dynamic else [])
         return make
 
     return register
