@@ -172,16 +172,16 @@ def test_an_op_that_the_device_refuses_to_capture_is_cut_out(monkeypatch):
     monkeypatch.setattr(cutting.log, "warning", lambda text, *args: warned.append(text % args))
 
     def function(x):
-        return torch.histc(x.sin(), 4).softmax(0)
+        return torch.kthvalue(x.sin(), 4).values.exp()
 
-    def histc(x, *args):
-        return torch.histc(x.cpu(), *args).npu()
+    def kthvalue(x, *args, **kwargs):
+        return tuple(result.npu() for result in torch.kthvalue(x.cpu(), *args, **kwargs))
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("histc", histc, "PrivateUse1")
+        library.impl("kthvalue", kthvalue, "PrivateUse1")
         _, _, (cost,) = run(function, [(torch.randn(9),)], rounds=4, graphs=True)
     assert cost.graph_replays == 2
-    assert len(warned) == 1 and "aten.histc.default at" in warned[0] and "split there" in warned[0]
+    assert len(warned) == 1 and "aten.kthvalue.default at" in warned[0] and "split there" in warned[0]
 
 
 def test_a_custom_op_runs_at_every_call_and_may_keep_its_argument():

@@ -26,8 +26,13 @@ takes its jobs in random order, so a row with fewer than all entries is a random
 
 | ops | what happens |
 |---|---|
-| `sort`, `argsort`, `median`, `quantile`, `isin` | Compiled for rows known to hold at most 64 elements, else eager. |
-| `topk`, `kthvalue`, `mode` | Eager, which alone defines the choice among ties. |
+| `sort`, `argsort` | Kernels for rows known to hold at most 64 elements, else a library call. |
+| `sort` of integers on a 910 | Kernels up to 256 elements, else the library's sort of floats, 22 bits at a time. |
+| `topk` | A library call, so its choice among ties is eager's. |
+| `median`, `isin` | Compiled for rows known to hold at most 64 elements, else eager. |
+| `kthvalue`, `mode` | Eager, which alone defines the choice among ties. |
+| `histc` | Eager for 16-bit floats. |
+| `bincount` | The host reads the size, unless you slice to `minlength` or `torch._check` that it is that. |
 | `logcumsumexp` | Compiled if the scanned dim has a fixed size. |
 | `addmm`, `baddbmm`, `addmv` | A library call if `alpha` is 0 or a factor is dynamic, so NaN shows as in eager. |
 | `one_hot`, `max_pool1d`, 1-d nearest upsampling | Traced as other ops: for a permuted input, strides may differ. |

@@ -42,6 +42,12 @@ def _gaussian(like: torch.Tensor) -> torch.Tensor:
     return (-2 * (1 - radius).log()).sqrt() * (2 * math.pi * angle).cos()
 
 
+def _waiting_times(like: torch.Tensor) -> torch.Tensor:
+    """Draws standard exponential values. None is zero, since samplers divide by it or take its logarithm."""
+    fraction = _uniform(like, torch.promote_types(like.dtype, torch.float32))
+    return (-(-fraction).log1p()).clamp(min=torch.finfo(fraction.dtype).eps / 2)
+
+
 def _is_float(like: torch.Tensor) -> bool:
     return like.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -69,11 +75,7 @@ def _normal(x: torch.Tensor, mean: torch.Tensor | float = 0, std: float = 1) -> 
 
 
 def _exponential(x: torch.Tensor, rate: float = 1) -> torch.Tensor | None:
-    if not (_is_float(x) and _numbers(rate) and rate > 0):
-        return None
-    fraction = _uniform(x, torch.promote_types(x.dtype, torch.float32))
-    # Never zero, since samplers divide by it or take its logarithm.
-    return (-(-fraction).log1p()).clamp(min=torch.finfo(fraction.dtype).eps / 2) / rate
+    return _waiting_times(x) / rate if _is_float(x) and _numbers(rate) and rate > 0 else None
 
 
 def _integers(x: torch.Tensor, low: int, high: int) -> torch.Tensor | None:
@@ -96,7 +98,28 @@ def _bernoulli_of_tensor(x: torch.Tensor, p: torch.Tensor | None = None) -> torc
     p = x if p is None else p
     if not _is_float(p) or p.device != x.device:
         return None
-    return _uniform(x, torch.promote_types(p.dtype, torch.float32)) < ops.probability.default(p)
+    p = ops.checked.default(p, (p >= 0) & (p <= 1), "a probability is not between 0 and 1")
+    return _uniform(x, torch.promote_types(p.dtype, torch.float32)) < p
+
+
+def _multinomial(p: torch.Tensor, count: int, replacement: bool = False, *, generator: object = None) -> object:
+    is_valid = _is_float(p) and p.dim() in (1, 2) and count > 0 and p.shape[-1] >= (1 if replacement else count)
+    if generator is not None or not is_valid or p.device.type == "meta":
+        return NotImplemented
+    p = p.to(torch.promote_types(p.dtype, torch.float32))
+    least, most = p.amin(-1, keepdim=True), p.amax(-1, keepdim=True)
+    holds = (least >= 0) & (most > 0) & (most < math.inf)
+    weights = p / ops.checked.default(most, holds, "probabilities hold inf, nan or an element < 0, or are all 0")
+    if count == 1 or not replacement:
+        # Each category arrives after an exponential time whose rate is its weight, and the first to arrive are taken.
+        speeds = weights / _waiting_times(weights)
+        return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices.contiguous()
+    # Sums of integers are exact in any order, so a category of no weight never gets a share by rounding.
+    shares = (weights * (2.0**30 / weights.sum(-1, keepdim=True))).round().int()
+    ends = shares.cumsum(-1, dtype=torch.int32)
+    word, _ = _words(ends.new_empty((*p.shape[:-1], count)))
+    points = ((word.long() & 0xFFFFFFFF) * ends[..., -1:] >> 32).int()
+    return torch.searchsorted(ends, points, right=True)
 
 
 def _filling(draw: _Sampler) -> Decomposition:
@@ -150,6 +173,7 @@ DECOMPOSITIONS: dict[OpOverload, Decomposition] = {
     aten.bernoulli.p: _filling(_bernoulli),
     aten.bernoulli.default: _filling(_bernoulli_of_tensor),
     aten.bernoulli.Tensor: _filling(_bernoulli_of_tensor),
+    aten.multinomial.default: _multinomial,
     aten.native_dropout.default: _dropout,
     aten.native_dropout_backward.default: _dropout_backward,
 }

@@ -19,12 +19,11 @@ _Word = TypeVar("_Word", torch.Tensor, Value)
 
 # Philox 2x32 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), with its constants as signed words.
 ROUNDS, MULTIPLIER, KEY_STEP = 10, 0xD256D193 - (1 << 32), 0x9E3779B9 - (1 << 32)
-BAD_PROBABILITY = "a probability is not between 0 and 1"
 
 _library = torch.library.Library("npu_inductor", "FRAGMENT")
 _library.define("seed(Device device) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _library.define("bits(Tensor seed, SymInt[] size) -> (Tensor, Tensor)")
-_library.define("probability(Tensor p) -> Tensor")
+_library.define("checked(Tensor x, Tensor holds, str message) -> Tensor")
 _library.define("reseed(Tensor seed) -> ()")
 ops = torch.ops.npu_inductor
 fx.node.has_side_effect(ops.reseed.default)
@@ -50,14 +49,14 @@ def _eager_seed(device: torch.device) -> torch.Tensor:
     return torch.empty((), dtype=torch.int64, device=device).random_()
 
 
-def _eager_probability(p: torch.Tensor) -> torch.Tensor:
-    if not ((p >= 0) & (p <= 1)).all():
-        raise KernelError(BAD_PROBABILITY)
-    return p.clone()
+def _eager_checked(x: torch.Tensor, holds: torch.Tensor, message: str) -> torch.Tensor:
+    if not holds.all():
+        raise KernelError(message)
+    return x.clone()
 
 
 for _name, _real, _fake in (
-    ("probability", _eager_probability, torch.empty_like),
+    ("checked", _eager_checked, lambda x, holds, message: torch.empty_like(x)),
     ("seed", _eager_seed, lambda device: torch.empty((), dtype=torch.int64, device=device)),
     ("bits", _eager_bits, lambda seed, size: tuple(seed.new_empty(size, dtype=torch.int32) for _ in range(2))),
     ("reseed", lambda seed: None, lambda seed: None),

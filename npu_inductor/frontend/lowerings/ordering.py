@@ -1,7 +1,8 @@
 """Lowers sorting and searching.
 
 Short rows are sorted by counting, for each element, those that come before it. That is quadratic, but it is a plain
-reduction; long rows run eagerly. So do `topk`, `kthvalue` and `mode`, whose choice among ties is eager's own.
+reduction. Longer rows, and `topk`, are library calls, which neither wait for the device nor cut a device graph:
+Triton has no sort on Ascend, and only the library knows eager's choice among the ties of `topk`.
 """
 
 import functools
@@ -14,16 +15,23 @@ from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.frontend.lowerings.toolkit import Operand, assert_at_call, common_type, decline_if, flattened, is_nan
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.scalar_ops import BOOL, I32, I64
+from npu_inductor.ir.nodes import Call, CallKind
+from npu_inductor.ir.scalar_ops import BOOL, F32, I32, I64
 from npu_inductor.ir.values import Const, Reduce, Value, cast, op, where
 
 _LONGEST_ROW = 64
+_LONGEST_INTEGER_ROW = 256  # where the alternative is a sort for each digit
+_DIGIT_BITS = 22  # fp32 holds such a digit exactly, and three make an int64
 _LONGEST_SEQUENCE = 2**31 - 1
 _STEPS_IN_A_STAGE = 8
 
 
+def _is_short(length: sizes.Size, limit: int) -> bool:
+    return sizes.known_le(1, length) and sizes.known_le(length, limit)
+
+
 def _require_short(length: sizes.Size) -> None:
-    is_short = sizes.known_le(1, length) and sizes.known_le(length, _LONGEST_ROW)
+    is_short = _is_short(length, _LONGEST_ROW)
     decline_if(not is_short, f"rows that are not known to hold 1 to {_LONGEST_ROW} elements")
 
 
@@ -33,7 +41,6 @@ def _precedes(x: Value, y: Value) -> Value:
 
 def _ranks(b: Builder, x: View, dim: int, descending: bool) -> View:
     """Computes where each element goes in a stable sort. NaN counts as the largest."""
-    _require_short(x.shape[dim])
     ranks = b.new(I32, x.shape)
     with b.loop((*x.shape[: dim + 1], *x.shape[dim:]), [dim]) as at:
         own, other = (at.read(x.unsqueeze(k), I32 if x.dtype == BOOL else x.dtype) for k in (dim, dim + 1))
@@ -50,18 +57,57 @@ def _gather_along(b: Builder, out: View, x: View, dim: int, places: View) -> Non
         at.store(out, at.load(x.narrow(dim, 0, 1), [(at.load(places), x.strides[dim])]))
 
 
+def _library(b: Builder, name: str, results: tuple[View, View], *args: object, **kwargs: object) -> tuple[View, View]:
+    buffers = tuple(result.buffer for result in results)
+    b.steps.append(Call(f"aten.{name}", args, kwargs, buffers, b.origin, CallKind.LIBRARY))
+    return results
+
+
+def _order_by_digits(b: Builder, x: View, dim: int, descending: bool) -> View:
+    """Sorts integers by a stable sort of floats for each digit, from the lowest up. Returns where each came from."""
+    order, bits = None, 8 * x.dtype.itemsize
+    for shift in range(0, bits, _DIGIT_BITS):
+        keys = b.new(F32, x.shape)
+        with b.loop(x.shape) as at:
+            value = at.load(x.narrow(dim, 0, 1), [(at.load(order), x.strides[dim])]) if order else at.load(x)
+            digit = cast(op("shr", value, shift) if shift else value, I32)
+            is_signed = shift + _DIGIT_BITS >= bits
+            at.store(keys, digit if is_signed else digit & ((1 << _DIGIT_BITS) - 1))
+        results = b.new(F32, x.shape), b.new(I64, x.shape)
+        _, moves = _library(b, "sort.stable", results, keys, stable=True, dim=dim, descending=descending)
+        if order:
+            _gather_along(b, composed := b.new(I64, x.shape), order, dim, moves)
+            moves = composed
+        order = moves
+    assert order
+    return order
+
+
+@lowering("topk")
+def topk(
+    b: Builder, x: View, k: sizes.Size, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[View, View]:
+    return _library(b, "topk.default", (b.like(b.out[0]), b.like(b.out[1])), x, k, dim, largest, sorted)
+
+
 @lowering("sort")
 def sort(
     b: Builder, x: View, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[View, View]:
-    values, places = b.result(0), b.result(1)
+    values, places = b.like(b.out[0]), b.like(b.out[1])
     if not x.rank or 0 in x.shape:
         return b.copy(values, x), b.copy(places, 0)
     dim %= x.rank
-    ranks = _ranks(b, x, dim, descending)
-    with b.loop((*x.shape[: dim + 1], *x.shape[dim:]), [dim]) as at:
-        lands_here = at.load(ranks.unsqueeze(dim + 1)).eq(at.position((dim + 1, 1), dtype=I32))
-        at.store(places.unsqueeze(dim), Reduce("add", where(lands_here, at.position((dim, 1), dtype=I32), 0)))
+    in_library = x.dtype.is_floating_point or b.target.sorts_integers
+    if _is_short(x.shape[dim], _LONGEST_ROW if in_library else _LONGEST_INTEGER_ROW):
+        ranks = _ranks(b, x, dim, descending)
+        with b.loop((*x.shape[: dim + 1], *x.shape[dim:]), [dim]) as at:
+            lands_here = at.load(ranks.unsqueeze(dim + 1)).eq(at.position((dim + 1, 1), dtype=I32))
+            at.store(places.unsqueeze(dim), Reduce("add", where(lands_here, at.position((dim, 1), dtype=I32), 0)))
+    elif in_library:
+        return _library(b, "sort.stable", (values, places), x, stable=bool(stable), dim=dim, descending=descending)
+    else:
+        b.copy(places, _order_by_digits(b, x, dim, descending))
     _gather_along(b, values, x, dim, places)
     return values, places
 

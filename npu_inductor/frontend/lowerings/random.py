@@ -49,6 +49,6 @@ def bits(b: Builder, key: View, shape: Sequence[Size]) -> tuple[View, View]:
     return outs
 
 
-@lowering("npu_inductor.probability")
-def probability(b: Builder, p: View) -> View:
-    return each(b, lambda at: at.check(at.load(p), (at.load(p) >= 0) & (at.load(p) <= 1), 0, rng_ops.BAD_PROBABILITY))
+@lowering("npu_inductor.checked")
+def checked(b: Builder, x: View, holds: View, message: str) -> View:
+    return each(b, lambda at: at.check(at.load(x), at.load(holds), 1, message))

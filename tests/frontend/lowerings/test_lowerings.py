@@ -214,8 +214,8 @@ def test_one_compile_serves_all_sizes():
 
 
 EAGER = {
-    "a long sort": (lambda x: x.repeat(9).sort().values + 1, "aten.sort.default"),
-    "top k, whose ties are eager's": (lambda x: x.round().topk(5).indices + 1, "aten.topk.default"),
+    "a long median": (lambda x: x.repeat(9).median() + 1, "aten.median.default"),
+    "a k-th value, whose ties are eager's": (lambda x: x.round().kthvalue(5).indices + 1, "aten.kthvalue.default"),
     "a range in bf16": (lambda x: torch.linspace(-3, 4, 50, dtype=torch.bfloat16) + x[0], "aten.linspace.default"),
     "sampling outside an image": (
         lambda x: F.grid_sample(-x.abs().view(1, 1, 4, 4), x.view(1, 2, 4, 2) * 9, align_corners=False),
