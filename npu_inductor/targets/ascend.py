@@ -121,6 +121,7 @@ def describe(device: torch.device, soc: str | None = None, cann_version: str | N
         align_bytes=32,
         powers_of_two=False,
         has_dma=True,
+        sorts_integers=bool(_FAMILY_950.fullmatch(name)),  # op-plugin's argsort warns that they go to the AI CPU
         threads_share_lanes=False,  # a program runs on one vector core
         libdevice=Libdevice("triton.language.extra.cann", "triton.language.extra.ascend", "triton-ascend 3.2.0"),
         expanded_math=_EXPANDED_MATH,

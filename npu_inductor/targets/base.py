@@ -33,6 +33,7 @@ class Target:
     device: torch.device  # where the kernels' tensors live; the CPU when Triton's interpreter runs them
     language: Literal["cpp", "triton"] = "triton"
     costs: Costs = ASCEND
+    cores: int = 1  # that a kernel is planned for; the host learns its threads only at the call
     has_fp64: bool = True
     # A launch costs more than the arithmetic of a small kernel, so it pays to trade work for fewer launches.
     launch_bound: bool = True
@@ -50,6 +51,7 @@ class Target:
     float_indices: bool = True
     # Tiles move by DMA, which takes a box of memory: a mask must be a range on each axis, and a gather whole rows.
     has_dma: bool = False
+    sorts_integers: bool = True  # whether the library sorts them on the same cores as floats
 
     def fused_attention(self) -> FusedAttention | None:
         """Returns the op that attention is traced into on the device, if it is not one of torch's."""

@@ -26,7 +26,6 @@ class TritonTarget(Target):
     soc: str | None = None
     cann: str | None = None  # as it was spelled
 
-    cores: int = 1
     programs_per_core: int = 1  # that it needs at once, to hide the latency of memory
     max_programs: int = 1  # a launch has no more; each loops over its share of the tiles
     buffer_bytes: int = 0  # on-chip room for one program's live tiles

@@ -16,7 +16,7 @@ from npu_inductor.frontend.lower.builder import Builder
 from npu_inductor.frontend.lower.host_inputs import Prologue
 from npu_inductor.frontend.lower.symbols import SymbolScope
 from npu_inductor.frontend.lower.tensors import Application
-from npu_inductor.frontend.lowerings import LIBRARY, find_lowering
+from npu_inductor.frontend.lowerings import LIBRARY, counting, find_lowering
 from npu_inductor.frontend.lowerings.contractions import DESCRIPTIONS
 from npu_inductor.ir.buffers import Opaque, View
 from npu_inductor.ir.nodes import Call
@@ -65,6 +65,8 @@ class Dispatcher:
             return number
         if any(part.device != self.b.target.device for part in results):
             raise Unsupported(Reason.DEVICE)
+        if op is aten.bincount.default:  # it decides its result's size
+            return counting.bincount(self.b, self.scope, call.traced, *call.args, **call.kwargs)
         if lowering := find_lowering(op):
             return self._apply(lowering, call)
         if functional := _functional_form(op):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from npu_inductor.frontend.lower.builder import Builder, Layout, Loop
+from npu_inductor.frontend.lowerings import scans
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.frontend.lowerings.toolkit import assert_at_call, combiner_for, coordinate, decline_if, is_nan
 from npu_inductor.ir import sizes
@@ -142,6 +143,8 @@ lowering("std.correction", "std_mean.correction")(functools.partial(_variance, T
 
 
 def _scan(name: str, b: Builder, x: View, dim: int, *, dtype: torch.dtype | None = None) -> View:
+    if (parts := scans.parts_for(b, x, dim)) > 1:
+        return scans.scan_in_parts(b, name, x, dim, parts)
     out = b.result()
     with b.loop(x.shape or (1,), reduced_dims(x, dim) or [0]) as at:
         value = at.read(x, out.dtype)
