@@ -4,19 +4,12 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from npu_inductor.ir import nodes
-from npu_inductor.ir.contractions import Attention, AttentionBackward, Contraction, Convolution, Matmul
+from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.steps import buffers_in
 from npu_inductor.ir.tools.printer import declaration
 from npu_inductor.plan import Entry
 from npu_inductor.plan.reasons import Reason
-
-_CONTRACTIONS: dict[type, str] = {
-    Matmul: "matmul",
-    Convolution: "convolution",
-    Attention: "attention",
-    AttentionBackward: "attention backward",
-}
 
 
 def entries(program: nodes.Program, names: Mapping[nodes.Step, Sequence[str]]) -> tuple[Entry, ...]:
@@ -74,7 +67,7 @@ def _kind(step: nodes.Step) -> tuple[str, str]:
         case nodes.LoopStep():
             return "loop", ""
         case Contraction():
-            return "kernel", _CONTRACTIONS[type(step)]
+            return "kernel", step.title
     kernel = _kernels(step)[0]
     extents = [str(size) for size in kernel.sizes]
     note = " × ".join(extents[: kernel.outer]) or "1"

@@ -4,17 +4,23 @@ Each operand has its own element type, and sums are kept in fp32 or wider. Until
 step also holds the library call that does the same.
 """
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import Buffer, View
+from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Call
 from npu_inductor.ir.scalar_ops import F32, STORAGE
 from npu_inductor.ir.sizes import Scalar, Size
-from npu_inductor.ir.steps import Origin, Resources, Step, resources
-from npu_inductor.ir.values import Access, Load, Parameter, Value, cast
+from npu_inductor.ir.steps import Origin, Resources, Step, resources, union
+from npu_inductor.ir.values import Access, Load, Parameter, Value, cast, walk
+from npu_inductor.plan.def_use import leaves
 
 Pair = tuple[Size, Size]  # along the height and the width
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -29,6 +35,19 @@ class Lambda:
 
     result: Value
     captured: tuple[View, ...] = ()
+
+    def at(self, argument: Value, shape: tuple[Size, ...], coordinates: Sequence[Index], rank: int) -> Value:
+        """Returns its result at a point of its shape, given as indices over `rank` axes of a kernel."""
+        captured = (Load(Access(view.buffer, view.dtype, view.expand(shape).index)) for view in self.captured)
+
+        def moved(value: Value, args: Sequence[Value] = ()) -> Value:
+            return value.rebuild(args, lambda index: index.substitute(coordinates, rank))
+
+        given, new = (argument, *map(moved, captured)), dict[Value, Value]()
+        for value in walk([self.result]):
+            args = [new[arg] for arg in value.args]
+            new[value] = given[value.position] if isinstance(value, Parameter) else moved(value, args)
+        return new[self.result]
 
     def over(self, source: View, destination: View, origins: tuple[Origin, ...]) -> Kernel:
         """Returns the kernel that applies it to each element of `source`."""
@@ -56,8 +75,16 @@ class Blocks:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Contraction(Step):
+    """Nothing runs unless `when` holds, a scalar whose addresses have no axes. Only a generated step may have one."""
+
     origins: tuple[Origin, ...] = ()
     library: Call | None = None
+    when: Value | None = None
+
+    @property
+    def title(self) -> str:
+        """Names its kind, for the report and for messages."""
+        return re.sub(r"\B(?=[A-Z])", " ", type(self).__name__).lower()
 
     @property
     def operands(self) -> tuple[object, ...]:
@@ -73,6 +100,14 @@ class Contraction(Step):
         """Estimates its multiplications and additions."""
         raise NotImplementedError
 
+    @property
+    def bytes_moved(self) -> int:
+        """Estimates its traffic, with each element that it touches counted once."""
+        touched = (one.whole if isinstance(one, Buffer) else one for one in leaves((self.operands, self.results)))
+        views = {view for view in touched if isinstance(view, View)}
+        lengths = ([size for size, stride in zip(view.shape, view.strides) if stride != 0] for view in views)
+        return sum(sizes.hint(sizes.product(shape)) * view.dtype.itemsize for view, shape in zip(views, lengths))
+
     @cached_property
     def is_generated(self) -> bool:
         return self.library is None
@@ -80,7 +115,8 @@ class Contraction(Step):
     @cached_property
     def reads(self) -> Resources:
         layouts = resources(self.results) - {view.buffer for view in self.results}
-        return resources(self.operands) | layouts | (self.library.reads if self.library else Resources())
+        predicate = Kernel((), 0, (), when=self.when).reads
+        return resources(self.operands) | layouts | predicate | (self.library.reads if self.library else Resources())
 
     @cached_property
     def writes(self) -> Resources:
@@ -124,11 +160,43 @@ class Product(Contraction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Matmul(Product):
-    """Multiplies `a` [batch, m, k] by `b` [batch, k, n]."""
+    """Multiplies `a` [batch, m, k] by `b` [batch, k, n].
+
+    For a Triton target `b` may have k in several dims, outermost first, and the prologue may hold positions along
+    the dims of `b`. The consumer's axes there are any along which the result is read once.
+    """
 
     @property
     def flops(self) -> int:
         return 2 * sizes.hint(sizes.product((*self.out.shape, self.a.shape[-1])))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Matmuls(Contraction):
+    """Does several generated products of one matrix `a` in one launch. None reads what another writes.
+
+    With a `consumer`, a pointwise kernel that reads all their results at the same place, none of those is stored.
+    """
+
+    parts: tuple[Matmul, ...]
+    consumer: Kernel | None = None
+
+    @property
+    def operands(self) -> tuple[object, ...]:
+        fused = self.consumer.reads - {part.out.buffer for part in self.parts} if self.consumer else ()
+        return *dict.fromkeys(operand for part in self.parts for operand in part.operands), *fused
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        return tuple(part.out for part in self.parts)
+
+    @property
+    def flops(self) -> int:
+        return sum(part.flops for part in self.parts)
+
+    @cached_property
+    def writes(self) -> Resources:
+        return self.consumer.writes if self.consumer else union(part.writes for part in self.parts)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -223,6 +291,9 @@ class AttentionBackward(Attention):
     @property
     def flops(self) -> int:
         return super().flops * 5 // 2
+
+
+IDENTITY = Lambda(Parameter(0, torch.float32))  # `Lambda.at` gives back an argument of any type
 
 
 def adding(addend: View) -> Lambda:

@@ -1,16 +1,20 @@
 """Chooses who computes each contraction: a routine of the target's own, or PyTorch's library."""
 
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
+from npu_inductor.errors import OptionError
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import CHANNELS_LAST, Attention, Contraction, Convolution, Lambda, Matmul, Product
-from npu_inductor.ir.nodes import Call, Program
+from npu_inductor.ir.nodes import Call, CallKind, Program
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import F32, STORAGE
-from npu_inductor.ir.steps import Region, Step
+from npu_inductor.ir.steps import Effect, Region, Step
 from npu_inductor.ir.values import Parameter
 from npu_inductor.passes import Context
 from npu_inductor.targets.base import Target
@@ -18,12 +22,16 @@ from npu_inductor.targets.base import Target
 _ELEMENTS = (torch.float32, torch.bfloat16, torch.float16)
 # From these sizes on a product is bound by arithmetic, of which a matrix unit has several times more than vectors have.
 _TILE_ROWS, _TILE_SIDE = 32, 256
+FEW_ROWS = 16  # one tile of a matrix unit holds them, and memory bounds their product
+_CONTRACTIONS = re.compile(r"attention|matmul|linear|(mm|mv|dot)\.")
 
 
 def has_routine(step: Contraction, target: Target) -> bool:
     """Tells whether the target's own code can compute a contraction, and should."""
     views = [view for view in (*step.operands, *step.results) if isinstance(view, View)]
-    if not target.has_routines or any(0 in view.shape for view in views):
+    if not target.has_routines:
+        return step.library is None and not why_not_generated(step, target)
+    if any(0 in view.shape for view in views):
         return False
     match step:
         case Matmul(a=a, b=b):
@@ -40,23 +48,77 @@ def has_routine(step: Contraction, target: Target) -> bool:
     return False
 
 
+def why_not_generated(step: Contraction, target: Target) -> str:
+    """Says why the target's own code cannot compute a contraction, or gives "" if it can."""
+    if any(isinstance(view, View) and 0 in view.shape for view in (*step.operands, *step.results)):
+        return "one of its tensors has no elements"
+    if target.has_routines:
+        return "" if has_routine(replace(step, library=None), target) else "no routine takes its types and layout"
+    match step:
+        case Matmul(a=a):
+            return "" if a.dtype in (*_ELEMENTS, torch.int8) else f"a matrix unit takes no {a.dtype}"
+    return f"no template generates {step.title}"
+
+
+def can_share_launch(parts: Sequence[Matmul], target: Target) -> bool:
+    """Tells whether independent generated products can be the parts of one `Matmuls`."""
+    alike = all(type(part) is Matmul and (part.a, part.when) == (parts[0].a, parts[0].when) for part in parts)
+    return alike and not target.has_routines
+
+
 def becomes_call(step: Step, target: Target) -> bool:
-    """Tells whether PyTorch runs the step, or will once implementations are chosen."""
+    """Tells whether PyTorch runs the step, or will unless an option or its neighbours speak for a kernel."""
     return isinstance(step, Call) or (isinstance(step, Contraction) and not has_routine(step, target))
 
 
 def select_implementations(program: Program, context: Context) -> Program:
-    cloner = BufferCloner(program)
+    cloner, target = BufferCloner(program), context.target
 
-    def select(step: Step) -> Region:
-        if not isinstance(step, Contraction):
-            return (step,)
-        if step.library and not has_routine(step, context.target):
-            return (step.library,)
-        step = replace(step, library=None)
-        return unfused(step, cloner) if isinstance(step, Product) else (step,)
+    def select(region: Region) -> Region:
+        gaining = _saving_launches(region, target)
+        chosen: list[Step] = []
+        for step in region:
+            if isinstance(step, Call):
+                _check_undescribed(step, context)
+            if not isinstance(step, Contraction):
+                chosen.append(step)
+            elif not _is_generated(step, step in gaining, context) and step.library:
+                chosen.append(step.library)
+            else:
+                step = replace(step, library=None)
+                chosen += unfused(step, cloner) if isinstance(step, Product) and target.has_routines else (step,)
+        return tuple(chosen)
 
-    return program.map_regions(lambda region: tuple(made for step in region for made in select(step)))
+    return program.map_regions(select)
+
+
+def _is_generated(step: Contraction, gains: bool, context: Context) -> bool:
+    option = "attention" if isinstance(step, Attention) else "" if isinstance(step, Convolution) else "matmul"
+    forced, why_not = getattr(context.options, option, "auto"), why_not_generated(step, context.target)
+    if forced == "auto":
+        return has_routine(step, context.target) or (gains and not why_not)
+    if why := why_not if forced == "kernel" else "" if step.library else "the library has no op that computes it":
+        raise OptionError(f'{option}="{forced}" cannot serve {step.origins[0].text}: {why}.')
+    return forced == "kernel"
+
+
+def _check_undescribed(call: Call, context: Context) -> None:
+    """Refuses a library call that no contraction describes, if an option asks for a kernel."""
+    option = "attention" if "attention" in call.op else "" if "convolution" in call.op else "matmul"
+    is_contraction = call.kind is CallKind.LIBRARY and _CONTRACTIONS.search(call.op)
+    if is_contraction and getattr(context.options, option, "auto") == "kernel":
+        why = "it drops weights at random" if Effect.DRAWS in call.effects else "no kernel takes these arguments"
+        why = "no kernel computes this gradient" if re.search("backward|grad", call.op) else why
+        raise OptionError(f'{option}="kernel" cannot serve {call.origin.text}: {why}.')
+
+
+def _saving_launches(region: Region, target: Target) -> set[Step]:
+    """Finds the products of few rows that share their input. Memory bounds them either way, so one launch wins."""
+    sharing: dict[View, list[Matmul]] = defaultdict(list)
+    for step in region:
+        if type(step) is Matmul and sizes.hint(step.a.shape[1]) <= FEW_ROWS and not why_not_generated(step, target):
+            sharing[step.a].append(step)
+    return {part for parts in sharing.values() if len(parts) > 1 and target.launch_bound for part in parts}
 
 
 def unfused(step: Product, cloner: BufferCloner) -> Region:

@@ -20,6 +20,21 @@ class Libdevice:
 
 
 @dataclass(frozen=True)
+class MatrixUnit:
+    """The part of a device that runs `tl.dot`: Ascend's cube cores, or a GPU's tensor cores."""
+
+    cores: int = 1
+    max_programs: int = 1
+    # The largest tile of a product.
+    rows: int = 128
+    columns: int = 128
+    depth: int = 128
+    operand_bytes: int = 24 << 10  # for one trip's tiles of both operands
+    result_bytes: int = 128 << 10  # for the fp32 tiles that vector work holds at once
+    fp32_precision: str = "ieee"  # the `input_precision` that eager's own settings allow
+
+
+@dataclass(frozen=True)
 class TritonTarget(Target):
     title: str = "This device"  # as messages name it
     # The chip and the toolkit's version that a plan records, where kernels depend on them.
@@ -41,6 +56,7 @@ class TritonTarget(Target):
     # Several threads may hold one lane, so a barrier must stand between a load and a store to the same buffer.
     threads_share_lanes: bool = True
 
+    matrix_unit: MatrixUnit = MatrixUnit()
     libdevice: Libdevice = Libdevice()
     approximate_math: tuple[str, ...] = ()  # ops whose `tl` function is an approximation, so that libdevice's is used
     approximate_division: bool = False  # in fp32, `/` and `tl.sqrt` are not correctly rounded

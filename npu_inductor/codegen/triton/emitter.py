@@ -1,9 +1,11 @@
-"""Turns each `Dispatch` into Triton source and the plan's steps that launch it."""
+"""Turns each `Dispatch` and each `Templated` contraction into Triton source and the plan's steps that launch it."""
 
 from npu_inductor import plan
 from npu_inductor.codegen.emitter import Emitter
 from npu_inductor.codegen.plan_builder import layout
 from npu_inductor.codegen.triton import tuning
+from npu_inductor.codegen.triton.contractions.fragments import Fragments, SharedScope
+from npu_inductor.codegen.triton.contractions.template import Templated
 from npu_inductor.codegen.triton.expressions import ExpressionWriter
 from npu_inductor.codegen.triton.loops import LoopSchedule
 from npu_inductor.codegen.triton.passes.tiling import Tiling
@@ -15,6 +17,7 @@ from npu_inductor.ir.buffers import Buffer
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.steps import Region, Step
 from npu_inductor.ir.values import Load
+from npu_inductor.plan.triton_abi import WARPS
 from npu_inductor.targets.base import Target
 from npu_inductor.targets.triton import TritonTarget
 
@@ -29,10 +32,16 @@ class TritonEmitter(Emitter):
         self.target = target
 
     def takes(self, step: Step) -> bool:
-        return isinstance(step, Dispatch | Kernel)  # the passes leave only kernels that store nothing
+        return isinstance(step, Dispatch | Templated | Kernel)  # the passes leave only kernels that store nothing
 
     def emit(self, steps: Region, private: frozenset[Buffer]) -> list[plan.Step]:
-        return [emitted for step in steps if isinstance(step, Dispatch) for emitted in self._dispatch(step)]
+        emitted: list[plan.Step] = []
+        for step in steps:
+            if isinstance(step, Dispatch):
+                emitted += self._dispatch(step)
+            elif isinstance(step, Templated):
+                emitted.append(self._contraction(step))
+        return emitted
 
     def finish(self) -> dict[str, object]:
         usual = {name for names in self.names.values() for name in names}
@@ -54,6 +63,30 @@ class TritonEmitter(Emitter):
             own: tuple[plan.Step, ...] = (*map(layout, split.scratch), *launches, *freed)
             chain = (plan.If(plan.Computed(sz.to_plain(split.wanted)), own, chain),) if chain else own
         return chain
+
+    def _contraction(self, step: Templated) -> plan.Launch:
+        names, args = [], list[plan.Variable | plan.Computed]()
+        # Timing runs a kernel many times, which only one that overwrites its results can bear.
+        may_be_timed = step.when is None and step.reads.isdisjoint(step.writes)
+        for kernels, index_type, (constants, candidates, serves) in step.variants:
+            scope = SharedScope(kernels, constants, self.target, index_type)
+            text, grid = step.template.render(kernels, Fragments(scope, self.fault_code))
+            name = self.register(
+                step.source,
+                text,
+                "#",
+                signature=scope.signature,
+                constants=constants,
+                grid=grid,
+                max_programs=self.target.matrix_unit.max_programs,
+                tile=tuple(extent for name, extent in constants.items() if name != WARPS),
+                candidates=candidates if may_be_timed else (),
+                bytes_moved=step.bytes_moved,
+            )
+            names.append(name)
+            args += [plan.Computed(sz.to_plain(serves))] * (len(step.variants) > 1) + scope.arguments
+        self.names[step] = names[:1]
+        return plan.Launch(names[0], tuple(args), tuple(names[1:]))
 
     def _launch(self, variants: tuple[KernelVariant, ...]) -> plan.Launch:
         names, args = [], list[plan.Variable | plan.Computed]()
