@@ -34,7 +34,7 @@ def test_factors_move_with_the_bias():
     def function(c, a, b):
         return torch.baddbmm(c, a, b, alpha=2, beta=-3).relu() + torch.baddbmm(c.log(), a, b, alpha=3, beta=0)
 
-    report = check(function, randn(2, 1, 4), randn(2, 3, 5), randn(2, 5, 4), target="ascend", kernels=1)
+    report = check(function, randn(2, 1, 4), randn(2, 17, 5), randn(2, 5, 4), target="ascend", kernels=1)
     assert [call.op for call in calls(report)] == ["aten.bmm.default"] * 2
 
 
