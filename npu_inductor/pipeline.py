@@ -2,6 +2,7 @@
 
 from npu_inductor.codegen.cpp.weight_packing import pack_weights
 from npu_inductor.codegen.triton import passes as triton
+from npu_inductor.codegen.triton.contractions.schedule import schedule_contractions
 from npu_inductor.ir.nodes import If, Program, all_steps
 from npu_inductor.passes import Pass
 from npu_inductor.passes.align_matmuls import align_matmuls
@@ -57,5 +58,6 @@ PORTABLE = [
 ]
 # For the target's own routines, if it has any.
 LAYOUT = [Pass("pack_weights", pack_weights, optional=False)]
+_SCHEDULE_CONTRACTIONS = Pass("schedule_contractions", schedule_contractions, optional=False)
 # By the language of the target's kernels. `check_numerics` puts its probes in ahead of these.
-SCHEDULING: dict[str, list[Pass]] = {"cpp": [], "triton": triton.PASSES}
+SCHEDULING: dict[str, list[Pass]] = {"cpp": [], "triton": [_SCHEDULE_CONTRACTIONS, *triton.PASSES]}

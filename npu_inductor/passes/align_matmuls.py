@@ -26,7 +26,7 @@ _FLOPS_PER_BYTE, _LAUNCH_FLOPS = 100, 4e9
 
 def align_matmuls(program: Program, context: Context) -> Program:
     """Aligns the products where that pays. Outside training it copies no input or constant, as that may be a weight."""
-    if context.target.matmul_align_bytes == 1:
+    if context.target.matmul_align_bytes == 1 or context.options.matmul == "kernel":
         return program
     cloner, writers = BufferCloner(program), dependence.writers(program)
     unchanging = set() if dependence.has_aliases(program) else {made for made, count in writers.items() if count == 1}

@@ -11,7 +11,7 @@ from npu_inductor.errors import OptionError
 from npu_inductor.runtime.triton import ascend as machine
 from npu_inductor.targets import costs
 from npu_inductor.targets.base import FusedAttention
-from npu_inductor.targets.triton import Libdevice, TritonTarget
+from npu_inductor.targets.triton import Libdevice, MatrixUnit, TritonTarget
 
 
 class Soc(NamedTuple):
@@ -104,6 +104,7 @@ def describe(device: torch.device, soc: str | None = None, cann_version: str | N
     # A device of a model that is not listed gets the smallest buffer, and is asked for its cores.
     data = SOCS["Ascend950"] if _FAMILY_950.fullmatch(name) else SOCS.get(name, SOCS[DEFAULT_SOC])
     cores = (machine.vector_cores(device) if name == present else None) or data.vector_cores
+    cubes = max(1, cores * data.cube_cores // data.vector_cores)
     return AscendTarget(
         "ascend",
         device,
@@ -123,6 +124,8 @@ def describe(device: torch.device, soc: str | None = None, cann_version: str | N
         has_dma=True,
         sorts_integers=bool(_FAMILY_950.fullmatch(name)),  # op-plugin's argsort warns that they go to the AI CPU
         threads_share_lanes=False,  # a program runs on one vector core
+        # The largest tile with which the vendor's compiler keeps double buffering.
+        matrix_unit=MatrixUnit(cubes, cubes, columns=256, depth=256, operand_bytes=192 << 10, result_bytes=160 << 10),
         libdevice=Libdevice("triton.language.extra.cann", "triton.language.extra.ascend", "triton-ascend 3.2.0"),
         expanded_math=_EXPANDED_MATH,
         # triton-ascend's fmod is `x - y * trunc(x / y)`, which is far off for a large quotient.

@@ -3,7 +3,7 @@
 import torch
 
 from npu_inductor.targets import costs
-from npu_inductor.targets.triton import TritonTarget
+from npu_inductor.targets.triton import MatrixUnit, TritonTarget
 
 _H100_MULTIPROCESSORS = 132
 _PROGRAMS_PER_MULTIPROCESSOR = 128  # many times what it holds at once, so that the last wave is a small part
@@ -14,6 +14,7 @@ def describe(device: torch.device) -> TritonTarget:
     cores = _H100_MULTIPROCESSORS
     if device.type == "cuda":
         cores = torch.cuda.get_device_properties(device).multi_processor_count
+    precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"  # Dynamo guards it
     return TritonTarget(
         "cuda",
         device,
@@ -23,6 +24,7 @@ def describe(device: torch.device) -> TritonTarget:
         max_programs=cores * _PROGRAMS_PER_MULTIPROCESSOR,
         buffer_bytes=64 * 1024,  # a quarter of a multiprocessor's registers
         matmul_align_bytes=16,  # cuBLAS feeds its tensor cores by loads of this size
+        matrix_unit=MatrixUnit(cores, cores * _PROGRAMS_PER_MULTIPROCESSOR, fp32_precision=precision),
         max_tile=4096,
         max_streaming_tile=1024,
         max_warps=32,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from npu_inductor.frontend.lower.builder import Builder
-from npu_inductor.ir import sizes
+from npu_inductor.ir import index, sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import (
     Attention,
@@ -58,13 +58,19 @@ def _product(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
     out, bias = result, bias.expand(result.shape) if bias and beta != 0 else None
     if y.rank == 1:
         y, out, bias = y.unsqueeze(1), out.unsqueeze(out.rank), bias and bias.unsqueeze(bias.rank)
-    x, y, out = (view.expand((1,) * (3 - view.rank) + view.shape) for view in (x, y, out))
+    if x.rank == 1:
+        x, out = x.unsqueeze(0), out.unsqueeze(out.rank - 1)
+    if out.rank > 3 or x.rank != y.rank:  # of `matmul`, which has no bias
+        if not (matrices := _as_batches(b, x, y, out)):
+            return None
+        x, y, out = matrices
+    x, y, out = (view.expand((out.shape[0] if out.rank == 3 else 1, *view.shape[-2:])) for view in (x, y, out))
     wide = STORAGE[x.dtype][0]
     value = Parameter(0, wide) if alpha == 1 else Parameter(0, wide) * alpha
     if bias:
         value += Parameter(1, wide) if beta == 1 else Parameter(1, wide) * beta
     epilogue = Lambda(value, (bias,) if bias else ())
-    if b.target.has_routines and 1 in y.shape[1:] and 0 not in (*x.shape, *y.shape):
+    if b.target.has_routines and b.options.matmul != "library" and 1 in y.shape[1:] and 0 not in (*x.shape, *y.shape):
         _matrix_vector(b, x, y, out, epilogue)
     else:
         is_bare = isinstance(value, Parameter)
@@ -72,6 +78,23 @@ def _product(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
             Matmul(a=x, b=y, out=out, epilogue=None if is_bare else epilogue, library=call, origins=call.origins)
         )
     return result
+
+
+def _as_batches(b: Builder, x: View, y: View, out: View) -> tuple[View, View, View] | None:
+    """Gives broadcast operands one batch dim, or none if all rows meet one matrix. Only a forced kernel copies any."""
+
+    def joined(view: View, kept: int) -> View | None:
+        runs = index.coalesce(view.shape, [view.index], range(view.rank - kept)) or [(0, 1)]
+        if len(runs) > 1:
+            return joined(b.copy(b.new(view.dtype, view.shape), view), kept) if b.options.matmul == "kernel" else None
+        ((axis, size),) = runs
+        return replace(view, shape=(size, *view.shape[-kept:]), strides=(view.strides[axis], *view.strides[-kept:]))
+
+    x, wide = (view.expand((*out.shape[:-2], *view.shape[-2:])) for view in (x, y))
+    left, right, result = (
+        (joined(x, 1), y, joined(out, 1)) if y.rank == 2 else (joined(x, 2), joined(wide, 2), joined(out, 2))
+    )
+    return (left, right, result) if left and right and result else None
 
 
 def _matrix_vector(b: Builder, x: View, y: View, out: View, epilogue: Lambda) -> None:
@@ -167,7 +190,7 @@ def _attention(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
 
 Description = Callable[[Builder, Call, Mapping[str, Any]], object]
 DESCRIPTIONS: dict[str, Description] = {
-    **{f"aten.{name}.default": _product for name in ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv")},
+    **{f"aten.{name}.default": _product for name in ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "matmul")},
     "aten.convolution.default": lambda b, call, named: _convolution(b, call, *named.values()),
     **{f"aten._scaled_dot_product_{kind}_attention.default": _attention for kind in ("flash", "efficient", "cudnn")},
     **{f"aten._scaled_dot_product_flash_attention_for_cpu{part}.default": _attention for part in ("", "_backward")},

@@ -10,10 +10,18 @@ import torch
 from npu_inductor.errors import KernelError, KernelIndexError
 from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
-from npu_inductor.ir.contractions import Attention, AttentionBackward, Contraction, Convolution, Product
+from npu_inductor.ir.contractions import (
+    Attention,
+    AttentionBackward,
+    Contraction,
+    Convolution,
+    Lambda,
+    Matmuls,
+    Product,
+)
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
-from npu_inductor.ir.scalar_ops import OPS, identity
+from npu_inductor.ir.scalar_ops import OPS, STORAGE, identity
 from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Position, Reduce, Scan, Value, convert
 from npu_inductor.plan import expressions
 
@@ -85,6 +93,10 @@ class Interpreter:
                     self._call(step)
                 case Contraction(library=nodes.Call() as call):
                     self._call(call)
+                case Contraction(when=Value() as when) if not _Points(self, Kernel((), 0, (), when=when)).run():
+                    pass
+                case Matmuls():
+                    self.run((*step.parts, step.consumer) if step.consumer else step.parts)
                 case Product():
                     self._product(step)
                 case Attention():
@@ -106,14 +118,27 @@ class Interpreter:
                     self._loop(step)
 
     def _product(self, step: Product) -> None:
-        assert not (step.packed or step.prologue or step.epilogue), "only a bare product is left by selection"
-        a, b = self.view(step.a).float(), self.view(step.b).float()
+        assert not step.packed
+        wide = STORAGE[step.a.dtype][0]
+        a, b = self.view(step.a).to(wide), self._applied(step.prologue, self.view(step.b), step.b).to(step.a.dtype)
         if isinstance(step, Convolution):
-            result = torch.conv2d(a, b, None, *self.value((step.stride, step.padding, step.dilation, step.groups)))
+            result = torch.conv2d(
+                a, b.to(wide), None, *self.value((step.stride, step.padding, step.dilation, step.groups))
+            )
         else:
-            result = a @ b
-        self.view(step.out).copy_(result)
+            result = a @ b.to(wide).flatten(1, -2)
+        self.view(step.out).copy_(self._applied(step.epilogue, result, step.out))
         self.run((step.consumer,) if step.consumer else ())
+
+    def _applied(self, function: Lambda | None, argument: torch.Tensor, like: View) -> torch.Tensor:
+        if function is None:
+            return argument
+        layout = (like.shape, sizes.contiguous_strides(like.shape), argument.device)
+        source, result = (Buffer("temporary", dtype, *layout) for dtype in (argument.dtype, function.result.dtype))
+        self.state[source] = argument.contiguous()
+        self.run((function.over(source.whole, result.whole, ()),))
+        del self.state[source]
+        return self.state.pop(result)
 
     def _attention(self, step: Attention) -> None:
         if isinstance(step, AttentionBackward):
@@ -189,17 +214,19 @@ class _Points:
         self.shape = [interpreter.scalar(size) for size in kernel.sizes]
         self.values: dict[Value, torch.Tensor] = {}
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Returns whether it ran."""
         for buffer in self.kernel.writes:
             self.interpreter.tensor(buffer)
         if 0 in self.shape[: self.kernel.outer]:
-            return
+            return False
         for value in self.kernel.values:
             self.values[value] = self._evaluate(value)
             if value is self.kernel.when and not self.values[value]:
-                return
+                return False
         for store in self.kernel.stores:
             self._store(store)
+        return True
 
     def _index(self, index: Index) -> torch.Tensor:
         total = torch.full([1] * len(self.shape), self.interpreter.scalar(index.offset))

@@ -8,7 +8,7 @@ import torch
 
 from npu_inductor.ir import nodes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
-from npu_inductor.ir.contractions import Attention, Blocks, Contraction, Lambda, Product
+from npu_inductor.ir.contractions import Attention, Blocks, Contraction, Lambda, Matmuls, Product
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Origin
 from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Parameter, Position, Reduce, Scan, Value
@@ -103,6 +103,12 @@ def _step(step: nodes.Step) -> list[str]:
 
 
 def _contraction(step: Contraction) -> list[str]:
+    if step.when is not None:
+        predicate = Kernel((), 0, (), when=step.when)
+        flags = ", ".join(load.access.buffer.name for load in predicate.loads)
+        return [f"predicated on {flags}:", *_indent(_contraction(dataclasses.replace(step, when=None)))]
+    if isinstance(step, Matmuls):
+        return ["in one launch:", *_indent(_region((*step.parts, step.consumer) if step.consumer else step.parts))]
     fields = {field.name: getattr(step, field.name) for field in dataclasses.fields(step)}
     hidden = ("origins", "library", "consumer", "score_mod")
     given = [f"{name}={_argument(value)}" for name, value in fields.items() if value and name not in hidden]
@@ -115,6 +121,8 @@ def _contraction(step: Contraction) -> list[str]:
 
 
 def _expression(value: Value) -> str:
+    if isinstance(value, Position):
+        return _index(value.index)
     if isinstance(value, Op):
         return f"{value.name}({', '.join(map(_expression, value.args))})"
     return f"x{value.position}" if isinstance(value, Parameter) else str(getattr(value, "value", value))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from npu_inductor.errors import InternalError
 from npu_inductor.ir import nodes, sizes
-from npu_inductor.ir.contractions import Attention, Matmul, Product
+from npu_inductor.ir.contractions import Attention, Matmul, Matmuls, Product
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.scalar_ops import BOOL, COMBINERS, INTS, OPS, STORAGE
 from npu_inductor.ir.tools import printer
@@ -50,11 +50,11 @@ def _region(program: nodes.Program, region: nodes.Region, defined: set[nodes.Res
             case nodes.For():  # the trips fill its results, which have no elements if there are none
                 defined.add(step.index)
                 yield from _region(program, step.body, defined)
-            case Matmul(a=a, b=b, out=out, packed=False) if (a.rank, b.rank, out.rank) != (3, 3, 3):
+            case Matmul(a=a, b=b, out=out, packed=False) if (a.rank, min(b.rank, 3), out.rank) != (3, 3, 3):
                 yield "a matmul has an operand of the wrong rank"
             case Attention(score_kernel=Kernel() as modifying):
                 yield from _kernel(modifying.simplified(), program)
-        inside = [form for _, form in step.forms] or [(isinstance(step, Product) and step.consumer) or step]
+        inside = [form for _, form in step.forms] or [(isinstance(step, Product | Matmuls) and step.consumer) or step]
         for kernel in inside:
             if isinstance(kernel, Kernel):
                 yield from _kernel(kernel, program)
