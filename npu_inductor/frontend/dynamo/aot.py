@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta, ViewAndMutationMeta
 from torch._guards import TracingContext, detect_fake_mode
 
-from npu_inductor.frontend import decompositions, higher_order_ops, limits
+from npu_inductor.frontend import decompositions, higher_order_ops, input_views, limits
 from npu_inductor.frontend.decompositions import result_strides
 from npu_inductor.frontend.dynamo import (
     autograd_fast_path,
@@ -83,6 +83,10 @@ class _Compilers:
             with torch_api.outside_tracing():
                 static = [given for given in self.arguments if torch_api.has_static_shape(inputs[given.position])]
                 frozen = freezing.freeze(static, updated)
+        if updated and (metadata := _fw_metadata()):
+            # AOTAutograd makes such views anew. As results they would only keep the update from being done in place.
+            input_views.return_views_of_inputs(graph.graph, viewed_inputs(metadata))
+            graph.recompile()
         mark_static_inputs(graph)
         executable = self.build(graph, frozen)
         self.unwrapped = executable.function() if self._needs_no_wrappers(inputs) else None
@@ -137,6 +141,16 @@ def mark_static_inputs(forward: fx.GraphModule) -> None:
     static = {len(metadata.tokens) + position for position in metadata.static_input_indices} if metadata else set()
     for position, node in enumerate(forward.graph.find_nodes(op="placeholder")):
         node.meta[torch_api.STATIC_ADDRESS] = position in static
+
+
+def viewed_inputs(metadata: ViewAndMutationMeta) -> dict[int, int]:
+    """Maps the position of each of a forward's results that views an input to that input's."""
+    tokens = len(metadata.tokens)
+    return {
+        position: tokens + result.base_idx
+        for position, result in enumerate(metadata.output_info, start=tokens + metadata.num_mutated_inp_runtime_indices)
+        if result.output_type in (OutputType.alias_of_input, OutputType.is_input) and result.base_idx is not None
+    }
 
 
 def boxed(function: Compiled) -> Compiled:

@@ -30,7 +30,7 @@ def fuse_horizontally(program: Program, context: Context) -> Program:
 
 
 def is_legal(kernel: Kernel, target: Target) -> bool:
-    """Tells whether a kernel is within the target's limits, and no point of it can see what another has written."""
+    """Tells whether a kernel is within the target's limits, and free of races."""
     if (
         len(kernel.values) > target.max_values
         or len({access.buffer for access in kernel.accesses}) > target.max_buffers
@@ -42,8 +42,13 @@ def is_legal(kernel: Kernel, target: Target) -> bool:
         indices = walk(value for access in kernel.accesses for value, _ in access.gathers)
         if any(value.dtype.is_floating_point for value in indices):
             return False
-    return all(
-        load.access == store.access and not kernel.scatters
+    return not has_race(kernel)
+
+
+def has_race(kernel: Kernel) -> bool:
+    """Tells whether a point of the kernel may load what another has written."""
+    return any(
+        load.access != store.access or store.scatters or kernel.scatters
         for load in kernel.loads
         if load.access.buffer in kernel.writes
         for store in kernel.stores
