@@ -12,6 +12,7 @@ from npu_inductor.passes.cost_model import capture_if_launch_bound
 from npu_inductor.passes.cse import eliminate_common_subexpressions
 from npu_inductor.passes.dce import eliminate_dead_code
 from npu_inductor.passes.fusion import biases, concatenations, epilogues, foreach, inline, merge
+from npu_inductor.passes.in_place import reuse_intermediates, update_in_place
 from npu_inductor.passes.select_implementation import select_implementations
 
 
@@ -35,6 +36,7 @@ PORTABLE = [
     Pass("number_branches", simplify.number_branches, optional=False),
     Pass("choose_graphs", strategy.choose_graphs, optional=False),
     _DCE,
+    Pass("update_in_place", update_in_place),
     *_if_it_branches(Pass("share_predicates", simplify.share_predicates), _RESOLVE_KNOWN, _DCE),
     *_if_it_branches(Pass("merge_conds", simplify.merge_conds), _RESOLVE_KNOWN, _DCE),
     *_if_it_branches(Pass("hoist", hoist_sink.hoist), _DCE, Pass("sink", hoist_sink.sink)),
@@ -44,6 +46,7 @@ PORTABLE = [
     Pass("fold_constants", fold_constants),
     Pass("gather_updates", foreach.gather_updates),
     *_VERTICAL_FUSION,
+    Pass("reuse_intermediates", reuse_intermediates),
     Pass("fuse_concatenations", concatenations.fuse_concatenations),
     Pass("fuse_biases", biases.fuse_biases),
     Pass("select_implementations", select_implementations, optional=False),

@@ -2,8 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch._dynamo  # AOTAutograd's modules import in a circle unless this comes first
@@ -12,11 +11,11 @@ from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 
 from npu_inductor.errors import ExportError
 from npu_inductor.exporter.domain import dims
-from npu_inductor.frontend.dynamo import torch_api
+from npu_inductor.frontend import input_views
+from npu_inductor.frontend.dynamo import aot, torch_api
 from npu_inductor.frontend.lower import views
 from npu_inductor.plan.interface import Leaf
 
@@ -67,30 +66,9 @@ def restore_mutations(program: ExportedProgram, graph: fx.Graph) -> list[object]
 
 
 def return_views_of_inputs(graph: fx.Graph, metadata: ViewAndMutationMeta) -> None:
-    """Makes the results that view an updated input's new value view the input itself, as eager's do."""
-    output, tokens = graph.output_node(), len(metadata.tokens)
-    inputs = graph.find_nodes(op="placeholder")[tokens:]
-    updates = {node.args[0]: node for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)}
-
-    def replay(node: Any, update: fx.Node) -> fx.Node:
-        if node in (update, *update.args):
-            return update
-        if not (node.target is operator.getitem or views.may_be_view(node.target)):
-            raise ExportError(f"a result is a view of {update.args[0]}, which is updated, and cannot be made one again")
-        base = replay(node.args[0], update)
-        with graph.inserting_before(output):
-            again = graph.node_copy(node, lambda operand: base if operand is node.args[0] else operand)
-        args, kwargs = fx.map_arg((again.args, again.kwargs), lambda operand: operand.meta["val"])
-        with torch_api.faking(pytree.tree_leaves(args)):
-            again.meta["val"] = node.target(*args, **kwargs)
-        return again
-
-    returned = list(cast(Sequence[fx.Node], output.args[0]))
-    for position, result in enumerate(metadata.output_info, start=tokens):
-        if result.output_type.name in ("alias_of_input", "is_input") and result.base_idx is not None:
-            if update := updates.get(inputs[result.base_idx]):
-                returned[position] = replay(returned[position], update)
-    output.args = (tuple(returned),)
+    """Makes the results that view an updated input's new value view the input itself, or refuses the program."""
+    for given in input_views.return_views_of_inputs(graph, aot.viewed_inputs(metadata)):
+        raise ExportError(f"a result is a view of {given}, which is updated, and cannot be made one again")
 
 
 def drop_empty_work(module: fx.GraphModule) -> None:
