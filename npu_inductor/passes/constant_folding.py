@@ -9,7 +9,7 @@ from npu_inductor.ir import dependence, nodes
 from npu_inductor.ir.buffers import Buffer, Opaque
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
-from npu_inductor.ir.steps import Effect, Region
+from npu_inductor.ir.steps import Effect, Region, buffers_in
 from npu_inductor.ir.tools.interpreter import Interpreter
 from npu_inductor.passes import Context
 
@@ -42,14 +42,15 @@ def fold_constants(program: Program, context: Context) -> Program:
 
 
 def _run(kernel: Kernel, constants: dict[Buffer | Opaque, torch.Tensor]) -> bool:
-    if any(buffer.device.type != "cpu" for buffer in kernel.writes):
+    """Runs a kernel on the CPU, and adds its results to the constants. Returns False if it has to stay."""
+    state: dict[Buffer, torch.Tensor] = {holder: constants[holder].cpu() for holder in buffers_in(kernel.reads)}
+    if any(copy.stride() != constants[holder].stride() for holder, copy in state.items()):  # its gaps were closed
         return False
     try:
-        Interpreter(constants).run((kernel,))
+        Interpreter(state).run((kernel,))
     except KernelError:  # it is raised when the kernel runs, if it ever does
-        for buffer in kernel.writes:
-            constants.pop(buffer, None)
         return False
+    constants.update({buffer: state[buffer].to(buffer.device) for buffer in buffers_in(kernel.writes)})
     return True
 
 

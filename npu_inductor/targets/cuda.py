@@ -25,6 +25,7 @@ def describe(device: torch.device) -> TritonTarget:
         buffer_bytes=64 * 1024,  # a quarter of a multiprocessor's registers
         matmul_align_bytes=16,  # cuBLAS feeds its tensor cores by loads of this size
         matrix_unit=MatrixUnit(cores, cores * _PROGRAMS_PER_MULTIPROCESSOR, fp32_precision=precision),
+        convolves_channels_last=True,  # cuDNN converts any other layout, there and back, at each call
         max_tile=4096,
         max_streaming_tile=1024,
         max_warps=32,

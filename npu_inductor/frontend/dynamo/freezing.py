@@ -2,9 +2,11 @@
 
 Version counters miss fused optimizers, running statistics and writes through `.data`. But nothing in torch writes to a
 storage without first asking for a mutable pointer, and that clears the storage's copy-on-write flag. So the flag serves
-as a dirty bit: a call reads the flags, and hashes only the weights whose flag has been cleared.
+as a dirty bit: a call reads the flags, and hashes only the weights whose flag has been cleared. On a device that
+has no such flag, as an npu has none, nothing is frozen.
 """
 
+import functools
 import logging
 import weakref
 from collections.abc import Collection, Sequence
@@ -32,7 +34,7 @@ def freeze(arguments: Sequence[guards.Argument], updated: Collection[int]) -> di
         _read_in_mapped_files([given.value for given in weights if given.value.is_cpu])
     weights = [given for given in weights if _can_freeze(given)]
     # A plan's own pointers must not clear the flags, so it gets the same memory as another storage.
-    frozen = {given.position: _second_storage(given.value) if given.value.is_cpu else given.value for given in weights}
+    frozen = {given.position: _second_storage(given.value) for given in weights}
     for given in weights:
         guards.require_same_object(given)  # Dynamo shares code between the instances of a class
     if weights:
@@ -47,16 +49,29 @@ def _is_weight(given: guards.Argument) -> bool:
 
 def _can_freeze(given: guards.Argument) -> bool:
     weight = given.value
-    if not weight.is_cpu:  # a plan reads these in place, and the compiler looks at none but a branch's predicate
-        return weight.dtype != torch.bool
+    if not _has_dirty_bit(weight.device):
+        log.info("%s is not frozen, as an update on its device could go unseen", given.source)
+        return False
     if not (owned := _is_private(weight.untyped_storage())):
         log.info("%s is not frozen, as its memory can be written from outside PyTorch", given.source)
     return owned and weight.numel() > 0
 
 
+@functools.cache
+def _has_dirty_bit(device: torch.device) -> bool:
+    """Tries on a small tensor whether the device's ops clear the flag, and whether a second storage shows the write."""
+    probe = torch.zeros(2, device=device)
+    try:
+        second = _second_storage(probe)
+        torch._lazy_clone(probe)
+    except RuntimeError:  # its allocator has no copy-on-write
+        return False
+    return not _is_clean(probe.add_(1)) and second.tolist() == [1, 1]
+
+
 def _is_private(storage: torch.UntypedStorage) -> bool:
     """Tells whether torch alone can reach this memory. What it has borrowed, or lent to NumPy, is not resizable."""
-    return storage.resizable() and not storage.is_shared()
+    return storage.resizable() and not (storage.device.type == "cpu" and storage.is_shared())  # a GPU's always says so
 
 
 def _read_in_mapped_files(weights: Sequence[torch.Tensor]) -> None:
@@ -73,7 +88,7 @@ def _read_in_mapped_files(weights: Sequence[torch.Tensor]) -> None:
 
 
 def _second_storage(weight: torch.Tensor) -> torch.Tensor:
-    empty = torch.empty(0, dtype=weight.dtype, device="cpu")
+    empty = torch.empty(0, dtype=weight.dtype, device=weight.device)
     return empty.set_(weight.untyped_storage()[:], weight.storage_offset(), weight.shape, weight.stride())
 
 
@@ -84,7 +99,7 @@ def _hash_and_flag(weight: torch.Tensor) -> list[str]:
     if not (shared[0] and _is_clean(weight)):
         shared[0] = ""
         if _is_private(storage):
-            shared[0] = digest(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage[:]))
+            shared[0] = digest(torch.empty(0, dtype=torch.uint8, device=weight.device).set_(storage[:]))
             torch._lazy_clone(weight.detach())  # the clone dies at once, so a write will copy nothing
     return shared
 
@@ -92,7 +107,7 @@ def _hash_and_flag(weight: torch.Tensor) -> list[str]:
 class _WeightGuard:
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._references = [weakref.ref(weight) for weight in weights]
-        self._shared = [_hash_and_flag(weight) for weight in weights if weight.is_cpu]
+        self._shared = [_hash_and_flag(weight) for weight in weights]
         self._frozen = [list(shared) for shared in self._shared]
         self._places = _places(weights)
 
@@ -100,9 +115,8 @@ class _WeightGuard:
         weights = [weight for reference in self._references if (weight := reference()) is not None]
         if _places(weights) != self._places:
             return False
-        on_cpu = weights if len(self._shared) == len(weights) else [weight for weight in weights if weight.is_cpu]
-        if not all(map(_is_clean, on_cpu)):
-            self._shared = list(map(_hash_and_flag, on_cpu))
+        if not all(map(_is_clean, weights)):
+            self._shared = list(map(_hash_and_flag, weights))
         return self._shared == self._frozen
 
 

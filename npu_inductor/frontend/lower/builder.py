@@ -53,8 +53,8 @@ class Seeds:
 class Builder:
     """Collects the steps of one program. `out` and `origin` describe the op being lowered."""
 
-    def __init__(self, target: Target, options: Options) -> None:
-        self.target, self.options = target, options
+    def __init__(self, target: Target, options: Options, trains: bool = False) -> None:
+        self.target, self.options, self.trains = target, options, trains
         self.steps: list[nodes.Step] = []
         self.bindings: list[nodes.Binding] = []
         self.constants: dict[Buffer | Opaque, Any] = {}

@@ -44,7 +44,7 @@ def lower(
     module: fx.GraphModule, target: Target, options: Options, frozen: Mapping[int, torch.Tensor]
 ) -> nodes.Program:
     """Lowers a graph whose nodes carry their traced values. The inputs at the `frozen` positions become constants."""
-    b = Builder(target, options)
+    b = Builder(target, options, module.meta.get("trains", False))
     scope = SymbolScope(b.symbol)
     traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     inputs, b.bindings = tensors.receive(b, scope, traced)
@@ -71,7 +71,7 @@ def lower(
         b.reference_values,
         b.eager_launches,
         reads_storage=b.reads_storage,
-        trains=module.meta.get("trains", False),
+        trains=b.trains,
     )
     return user_kernels.without_copies(program)
 

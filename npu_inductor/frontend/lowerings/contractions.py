@@ -24,7 +24,7 @@ from npu_inductor.ir.contractions import (
     adding,
 )
 from npu_inductor.ir.nodes import Call
-from npu_inductor.ir.scalar_ops import BOOL, F32, STORAGE
+from npu_inductor.ir.scalar_ops import BOOL, F32, F64, STORAGE
 from npu_inductor.ir.sizes import Scalar
 from npu_inductor.ir.steps import Effect
 from npu_inductor.ir.values import Parameter, Reduce, convert, where
@@ -148,12 +148,27 @@ def _convolution(
         groups=groups,
         origins=call.origins,
     )
-    if has_routine(step, b.target):  # it works channels last, and the ops after it keep to that whatever eager does
-        given = x if x.strides[1] == 1 or x.shape[1] == 1 else b.copy(channels_last(x), x)
-        result = channels_last(result)
-        b.channels_last.add(result.buffer)
-        step, call = replace(step, a=image(given), out=image(result)), _reading(call, x, given)
-    b.steps.append(replace(step, library=replace(call, results=result.buffer)))
+    # A backward reads the saved images with eager's strides, so in training each would be written twice.
+    for_library = b.target.convolves_channels_last and x.rank == 4 and x.dtype != F64 and not b.trains
+    if not (has_routine(step, b.target) or for_library):
+        b.steps.append(replace(step, library=call))
+        return result
+
+    def relaid(view: View) -> View:
+        return view if view.strides[1] == 1 or view.shape[1] == 1 else b.copy(channels_last(view), view)
+
+    # The ops after it keep to channels last, whatever eager does.
+    given, result = relaid(x), channels_last(result)
+    b.channels_last.add(result.buffer)
+    step, call = replace(step, a=image(given), out=image(result)), _reading(call, x, given)
+    if not for_library:
+        b.steps.append(replace(step, library=replace(call, results=result.buffer)))
+        return result
+    filters, bare = relaid(weight), channels_last(result) if bias else result
+    call = replace(call, args=(given, filters, None, *call.args[3:]), results=bare.buffer)
+    b.steps.append(replace(step, b=filters, out=bare, epilogue=None, library=call))
+    if step.epilogue:  # it fuses with what follows
+        b.steps.append(step.epilogue.over(bare, result, call.origins))
     return result
 
 
