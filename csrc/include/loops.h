@@ -120,9 +120,9 @@ template <class S> NPU_INLINE void prefetch_row(const S* p, i64 length) {
   __builtin_prefetch(reinterpret_cast<const char*>(p) + bytes - 1);
 }
 
-// An `Epilogue` that calls the lambda that is its closure.
-template <class Lambda>
-void through(const void* closure, i64 batch, i64 m0, i64 m1, i64 n0, i64 n1, const f32* tile, i64 ld) {
+// An `Epilogue` or a `ScoreMod` that calls the lambda that is its closure.
+template <class Lambda, class Element = const f32>
+void through(const void* closure, i64 batch, i64 m0, i64 m1, i64 n0, i64 n1, Element* tile, i64 ld) {
   (*static_cast<const Lambda*>(closure))(batch, m0, m1, n0, n1, tile, ld);
 }
 

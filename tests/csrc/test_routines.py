@@ -232,6 +232,27 @@ def test_attention_and_its_backward(dense, shape, dtype):
         torch.testing.assert_close(gradients, [sign * exact[0], *exact[1:]], **close)
 
 
+@pytest.mark.parametrize("hidden", [-math.inf, torch.finfo().min])
+@pytest.mark.parametrize(("queries", "heads"), [(1, 8), (5, 14), (20, 2)])
+def test_attention_never_reads_the_keys_that_a_mask_hides(dense, queries, heads, hidden):
+    """With one head of keys, the threads share them. 14 heads of 5 queries are more than one block."""
+    q, k, v = torch.randn(1, heads, queries, 40), torch.randn(1, 1, 2000, 40), torch.randn(1, 1, 2000, 40)
+    mask = torch.randn(queries, 2000)
+    mask[:, :48] = mask[:, 320:352] = mask[:, 1501:] = hidden
+    wanted = FLASH(q, k, v, attn_mask=mask)
+    for x in (k, v):
+        x[:, :, :48] = x[:, :, 320:352] = x[:, :, 1504:] = math.nan
+    torch.testing.assert_close(dense.attention(q, k, v, mask)(), wanted)
+
+
+@pytest.mark.parametrize("queries", [2, 20])
+def test_a_row_that_is_all_the_lowest_number_sees_every_key_as_in_eager(dense, queries):
+    q, k, v = torch.randn(1, 1, queries, 8), torch.randn(1, 1, 300, 8), torch.randn(1, 1, 300, 8)
+    mask = torch.full((queries, 300), torch.finfo().min)
+    mask[1:, :5] = 0
+    torch.testing.assert_close(dense.attention(q, k, v, mask)(), FLASH(q, k, v, attn_mask=mask))
+
+
 @pytest.mark.parametrize("queries", [2, 20])
 def test_attention_keeps_a_nan_in_its_own_row(dense, queries):
     q, k, v = torch.randn(1, 1, queries, 8), torch.randn(1, 1, 300, 8), torch.randn(1, 1, 300, 8)
