@@ -18,6 +18,7 @@ from npu_inductor.runtime.host import native, toolchain
 ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 METHODS = ["direct", "depthwise"]
 NO_HINTS = (0, 0, 0, 0)  # two empty Touched
+NO_FLEX = (0,) * 9  # an empty BlockMask, and no ScoreMod
 
 Epilogue = ctypes.CFUNCTYPE(None, c_void_p, *[c_int64] * 5, c_void_p, c_int64)
 
@@ -109,4 +110,5 @@ def attention_problem(q, k, v, out, logsumexp, mask, causal, scale) -> ctypes.Ar
     mask_format = (0, 0) if mask is None else (mask.stride(3), ELEMENTS[mask.dtype])
     sizes = (batch, count, k.shape[1], queries, k.shape[2], features)
     scale = features**-0.5 if scale is None else float(scale)
-    return structure(ELEMENTS[q.dtype], *sizes, *heads(q, k, v, out, logsumexp, mask), *mask_format, causal, scale)
+    tensors = heads(q, k, v, out, logsumexp, mask)
+    return structure(ELEMENTS[q.dtype], *sizes, *tensors, *mask_format, causal, scale, 0.0, features, *NO_FLEX)

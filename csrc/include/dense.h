@@ -66,7 +66,19 @@ struct Heads {
   i64 batch, head, position;
 };
 
-// out = softmax(scale * q k' + mask) v. A row whose scores are all -inf gives zeros, and a logsumexp of 0.
+// Changes the scores of queries [q0, q1) and keys [k0, k1) in place. They lie as an Epilogue's tile does, and `head`
+// is the flat index of (batch, head).
+typedef void (*ScoreMod)(const void* closure, i64 head, i64 q0, i64 q1, i64 k0, i64 k1, float* tile, i64 ld);
+
+// Hides the blocks of scores whose flag is 0.
+struct BlockMask {
+  Heads visible;      // bytes [batch, head, block of queries, block of keys]; its data may be null
+  i64 stride;         // the last
+  i64 queries, keys;  // of a block: multiples of 16
+};
+
+// out = softmax(score_mod(scale * q k') + mask) v. A row whose scores are all -inf gives zeros.
+// Hidden keys may be skipped, so a NaN or an infinity in their k or v need not reach the result.
 struct Attention {
   Element element;  // of q, k, v, out and their gradients
   i64 batch, heads, kv_heads, queries, keys, features;  // kv_heads divides heads
@@ -77,6 +89,12 @@ struct Attention {
   Element mask_element;
   i64 causal;  // if not 0, query i sees keys 0 to i
   double scale;
+  double empty_logsumexp;  // of a row whose scores are all -inf
+  // The backward takes neither other features for v, nor a block mask, nor a score_mod.
+  i64 value_features;  // of v and out
+  BlockMask blocks;
+  ScoreMod score_mod;  // may be null
+  const void* closure;
 };
 
 struct AttentionGradients {

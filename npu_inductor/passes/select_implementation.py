@@ -10,7 +10,16 @@ import torch
 from npu_inductor.errors import OptionError
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import CHANNELS_LAST, Attention, Contraction, Convolution, Lambda, Matmul, Product
+from npu_inductor.ir.contractions import (
+    CHANNELS_LAST,
+    Attention,
+    AttentionBackward,
+    Contraction,
+    Convolution,
+    Lambda,
+    Matmul,
+    Product,
+)
 from npu_inductor.ir.nodes import Call, CallKind, Program
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import F32, STORAGE
@@ -41,10 +50,11 @@ def has_routine(step: Contraction, target: Target) -> bool:
         case Convolution(a=a, b=b, groups=groups):
             return a.dtype == F32 and (groups == 1 or groups == a.shape[1] == b.shape[0]) and not sizes.symbols(b.shape)
         case Attention(q=q, k=k, v=v):
-            grouped = k.shape == v.shape and q.shape[0] == k.shape[0] and sizes.divide(q.shape[1], k.shape[1])
+            is_forward = not isinstance(step, AttentionBackward)
+            grouped = k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0] and sizes.divide(q.shape[1], k.shape[1])
             rows_dense = all(view.strides[3] == 1 for view in views if view.rank == 4)
-            masked = step.score_mod is None or step.mask is not None
-            return bool(q.dtype in _ELEMENTS and grouped and rows_dense and masked and step.logsumexp)
+            is_plain = k.shape == v.shape and (step.score_mod is None or step.mask is not None)
+            return bool(q.dtype in _ELEMENTS and grouped and rows_dense and (is_forward or is_plain) and step.logsumexp)
     return False
 
 

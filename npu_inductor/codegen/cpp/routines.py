@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from npu_inductor.codegen.cpp.forms import Body, Form
+from npu_inductor.codegen.cpp.scalars import literal
 from npu_inductor.codegen.cpp.schedules.nest import NestBuilder
 from npu_inductor.codegen.cpp.statements import Statements
 from npu_inductor.ir import sizes
@@ -22,7 +23,8 @@ from npu_inductor.ir.contractions import (
 )
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel
-from npu_inductor.ir.values import Access, Fault
+from npu_inductor.ir.scalar_ops import F32
+from npu_inductor.ir.values import Access, Fault, Load, walk
 
 
 class Routine(NamedTuple):
@@ -35,16 +37,20 @@ class Routine(NamedTuple):
 ROUTINES: dict[type[Contraction], Routine] = {
     Matmul: Routine("npu_matmul", "Matmul", "matmul.cpp", ("linear", "addmm", "mm", "bmm")),
     Convolution: Routine("npu_convolution", "Convolution", "convolution.cpp", ("conv1d", "conv2d")),
-    Attention: Routine("npu_attention", "Attention", "attention.cpp", ("scaled_dot_product_attention",)),
+    Attention: Routine(
+        "npu_attention", "Attention", "attention.cpp", ("scaled_dot_product_attention", "flex_attention")
+    ),
     AttentionBackward: Routine("npu_attention_backward", "Attention", "attention.cpp"),
 }
 _ELEMENTS = {torch.float32: "Element::kF32", torch.bfloat16: "Element::kBF16", torch.float16: "Element::kF16"}
+_IN_TILE = "tile + (m - top) * ld + ({} - left)"
 
 
 class Epilogue(NamedTuple):
     rows: str
     coordinates: list[str]
     body: Body
+    element: str = "const f32"  # of the tile
 
 
 @dataclass
@@ -62,6 +68,8 @@ class CallWriter:
     def __init__(self, step: Contraction, lanes: int, fault_code: Callable[[Fault], int]) -> None:
         self.step, self.lanes = step, lanes
         consumer = step.consumer if isinstance(step, Product) else None
+        if isinstance(step, Attention) and not step.mask:
+            consumer = step.score_kernel
         self.text = Statements(consumer or Kernel((), 0, ()), consumer.rank - 1 if consumer else None, fault_code)
         self.text.written = frozenset(buffer for buffer in step.writes if isinstance(buffer, Buffer))
 
@@ -70,7 +78,7 @@ class CallWriter:
         if isinstance(step, Attention):
             if isinstance(step, AttentionBackward):
                 gradients = ", ".join(map(self._heads, (step.grad, *step.gradients)))
-            problem = self._attention(step)
+            epilogue, problem = self._score_mod(step), self._attention(step)
         else:
             assert isinstance(step, Product)
             epilogue = self._epilogue(step)
@@ -118,19 +126,36 @@ class CallWriter:
         return "{}" if view is None else f"{{(void*)({self._pointer(view)}), {self._sizes(*view.strides[:3])}}}"
 
     def _attention(self, step: Attention) -> list[str]:
-        q, k, mask = step.q, step.k, step.mask
+        q, k, mask, blocks = step.q, step.k, step.mask, step.blocks
+        shape = (blocks.visible.strides[3], blocks.queries, blocks.keys) if blocks else ()
         return [
             f"{_ELEMENTS[q.dtype]}, {self._sizes(*q.shape[:2], k.shape[1], q.shape[2], k.shape[2], q.shape[3])}",
             *map(self._heads, (q, k, step.v, step.out, step.logsumexp, mask)),
             f"{self._sizes(mask.strides[3] if mask else 0)}, {_ELEMENTS[(mask or q).dtype]}",
-            f"{int(step.causal)}, f64({self.text.size(step.scale)})",
+            f"{int(step.causal)}, f64({self.text.size(step.scale)}), {literal(step.empty_logsumexp, F32)}",
+            self._sizes(step.v.shape[3]),
+            f"{{{self._heads(blocks.visible)}, {self._sizes(*shape)}}}" if blocks else "{}",
+            "through<decltype(finish), f32>, &finish" if step.score_mod and not mask else "nullptr, nullptr",
         ]
+
+    def _score_mod(self, step: Attention) -> Epilogue | None:
+        if step.mask or not (kernel := step.score_kernel):
+            return None
+        (access, result, _), text = kernel.stores[0], self.text
+        text.provided[Load(access)] = f"load({_IN_TILE})".format
+        text.vectors.update(value for value in kernel.values if Load(access) in walk([value]))  # even of one key
+
+        def store(inner: Statements) -> list[str]:
+            return [f"store({_IN_TILE.format(inner.variable(3))}, {inner.operand(result, True)});"]
+
+        body = NestBuilder(text, self.lanes).body(kernel.values, (), store)
+        return Epilogue(text.size(kernel.sizes[2]), text.coordinates(range(3)), body, "f32")
 
     def _epilogue(self, step: Product) -> Epilogue | None:
         if not (kernel := step.consumer):
             return None
         product, axis = step.matrix, kernel.rank - 1
         (load,) = (load for load in kernel.loads if load.access.buffer is product.buffer)
-        self.text.provided[load] = "load(tile + (m - top) * ld + ({} - left))".format
+        self.text.provided[load] = f"load({_IN_TILE})".format
         body = NestBuilder(self.text, self.lanes).whole_body()
         return Epilogue(self.text.size(product.shape[1]), self.text.coordinates(range(axis)), body)

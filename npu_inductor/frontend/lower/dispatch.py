@@ -11,7 +11,7 @@ import torch
 from npu_inductor.frontend import decompositions
 from npu_inductor.frontend.decompositions import rng_ops, vendor
 from npu_inductor.frontend.dynamo import torch_api
-from npu_inductor.frontend.lower import extern_calls, tensors, views
+from npu_inductor.frontend.lower import extern_calls, flex_attention, tensors, views
 from npu_inductor.frontend.lower.builder import Builder
 from npu_inductor.frontend.lower.host_inputs import Prologue
 from npu_inductor.frontend.lower.symbols import SymbolScope
@@ -45,6 +45,8 @@ class Dispatcher:
         """Lowers an op to anything but an eager call, or raises `Unsupported`."""
         op, results = call.op, call.traced_results
         if not isinstance(op, torch_api.OpOverload):
+            if lower_flex := flex_attention.LOWERINGS.get(extern_calls.name_of(op)):
+                return lower_flex(self, call)
             wraps_op = bool(call.args) and isinstance(call.args[0], torch_api.OpOverload)
             effect = extern_calls.name_of(op) == "higher_order.with_effects"
             raise Unsupported(Reason.EFFECT if effect else Reason.CUSTOM_OP if wraps_op else Reason.NO_LOWERING)
@@ -143,8 +145,10 @@ class Dispatcher:
             parts = self.follow(call._replace(op=function))
         finally:
             self._decomposing.pop()
-        if torch_api.schema(op).is_mutable:
-            return parts
+        return parts if torch_api.schema(op).is_mutable else self.as_new_tensors(call, parts)
+
+    def as_new_tensors(self, call: Application, parts: object) -> Any:
+        """Gives the results of a decomposition the layouts that the op's own have."""
         taken = {view.buffer for view in call.views}
 
         def as_new_tensor(wanted: object, part: object) -> object:
