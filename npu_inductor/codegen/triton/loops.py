@@ -7,10 +7,11 @@ import torch
 
 from npu_inductor.codegen import templates
 from npu_inductor.codegen.triton.expressions import ExpressionWriter, combining, filled
+from npu_inductor.codegen.triton.passes.summaries import Summary, summaries_in
 from npu_inductor.codegen.triton.scope import Tile
 from npu_inductor.ir.scalar_ops import I64, identity
 from npu_inductor.ir.sweeps import Sweep, schedule
-from npu_inductor.ir.values import Reduce, Scan, Value
+from npu_inductor.ir.values import Const, Parameter, Reduce, Scan, Value, walk
 
 
 class SweepText(NamedTuple):
@@ -81,10 +82,16 @@ class LoopSchedule:
     def _sweep(self, sweep: Sweep, live: set[Value]) -> SweepText:
         writer, scope = self.writer, self.scope
         self._compute(value for value in sweep.before if value in live)
-        values = writer.needed([reduce.args[0] for reduce in sweep.reduces] + writer.operands(sweep.stores))
+        summaries = summaries_in(self.kernel, sweep.reduces)
+        fields = dict.fromkeys(field for summary in summaries for field in summary.fields)
+        reduces = [reduce for reduce in sweep.reduces if reduce not in fields]
+        terms = [reduce.args[0] for reduce in reduces] + [summary.x for summary in summaries]
+        values = writer.needed(terms + writer.operands(sweep.stores))
         if self.looped:
-            for reduce in sweep.reduces:
+            for reduce in reduces:
                 self._start_carry(reduce, self.kernel.axes_of[reduce] | self.kernel.inner_axes)
+            for field in fields:
+                self._start_carry(field, self.kernel.axes_of[field])
             for scan in values:
                 if isinstance(scan, Scan):
                     self._start_carry(scan, self.kernel.axes_of[scan] - self.kernel.inner_axes)
@@ -92,12 +99,16 @@ class LoopSchedule:
 
         loops = [self._open_loop(axis) for axis in self.looped]
         self._compute(values)
-        partials = {reduce: self._accumulate(reduce) for reduce in sweep.reduces}
+        partials = {reduce: self._accumulate(reduce) for reduce in reduces}
+        for field in fields:
+            writer.tiles[field] = self._of_trip(field)
+        if self.looped:
+            self._join(summaries)
         for store in sweep.stores:
             writer.store(store)
         body = scope.take_lines()
         if self.looped:
-            writer.tiles = outside
+            writer.tiles = outside | {field: self.carries[field] for field in fields}
         for reduce, partial in partials.items():
             writer.tiles[reduce] = writer.reduce(partial, reduce.combiner, reduce.dtype, self.inner)
         return SweepText(before, loops, body)
@@ -125,6 +136,35 @@ class LoopSchedule:
         if not self.looped:
             return self.scope.broadcast(tile, self.scope.dims(tile.dims, self.inner))
         return self._update(self.carries[reduce], tile, reduce.combiner, reduce.dtype)
+
+    def _of_trip(self, reduce: Reduce) -> Tile:
+        """Reduces one trip's terms alone."""
+        scope, (term,) = self.scope, reduce.args
+        if term is Const(1, reduce.dtype):
+            lanes = (
+                f"tl.minimum({size} - start{axis}, TILE{axis})" if axis in self.looped else str(size)
+                for axis in self.inner
+                for size in [scope.size(self.kernel.sizes[axis])]
+            )
+            return scope.let(" * ".join([filled(1, reduce.dtype), *lanes]))
+        tile = self.writer.padded(term, self.inner, identity(reduce.combiner, reduce.dtype))
+        tile = scope.broadcast(tile, scope.dims(tile.dims, self.inner))
+        return self.writer.reduce(tile, reduce.combiner, reduce.dtype, self.inner)
+
+    def _join(self, summaries: Iterable[Summary]) -> None:
+        """Joins each summary of one trip to that of the trips before."""
+        writer, joined = self.writer, dict[Reduce, Tile]()
+        for summary in summaries:
+            fields, known = summary.fields, writer.tiles
+            pieces = [Parameter(position, field.dtype) for position, field in enumerate(fields * 2)]
+            writer.tiles = dict(zip(pieces, [*map(self.carries.__getitem__, fields), *map(known.__getitem__, fields)]))
+            results = summary.of_two(pieces[: len(fields)], pieces[len(fields) :])
+            self._compute(walk(results))
+            joined.update((field, writer.tiles[result]) for field, result in zip(fields, results))
+            writer.tiles = known
+        for field, tile in joined.items():
+            carry = self.carries[field]
+            self.scope.lines.append(f"{carry.text} = {self.scope.broadcast(tile, carry.dims).text}")
 
     def _scan(self, scan: Scan) -> Tile:
         writer, scope = self.writer, self.scope

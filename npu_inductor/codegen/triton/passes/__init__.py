@@ -8,6 +8,7 @@ from npu_inductor.codegen.triton.passes.narrow_indices import narrow_indices
 from npu_inductor.codegen.triton.passes.parallel_writes import parallelize_writes
 from npu_inductor.codegen.triton.passes.select_tiles import select_tiles
 from npu_inductor.codegen.triton.passes.split_reduction import split_reductions
+from npu_inductor.codegen.triton.passes.summaries import allow_summaries
 from npu_inductor.ir.nodes import Program
 from npu_inductor.passes import Context, Pass
 from npu_inductor.targets.triton import TritonTarget
@@ -23,6 +24,7 @@ def _pass(name: str, change: Callable[[Program, TritonTarget], Program], optiona
 
 PASSES = [
     _pass("legalize", legalize_kernels, optional=False),
+    _pass("summarise", allow_summaries, optional=True),
     _pass("split_reductions", split_reductions, optional=True),
     _pass("parallelize_writes", parallelize_writes, optional=True),
     _pass("use_atomics", use_atomics, optional=True),

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from npu_inductor.codegen.triton.passes import tiling
+from npu_inductor.codegen.triton.passes.summaries import summarise
 from npu_inductor.codegen.triton.passes.variants import KernelVariant, map_variants
 from npu_inductor.errors import LimitError
 from npu_inductor.ir import sizes as sz
@@ -18,38 +20,57 @@ from npu_inductor.targets.triton import TritonTarget
 # Elements. The estimate of on-chip memory leaves out the lanes of 64-bit addresses.
 _FALLBACK_TILE = 4096
 
-Timed = tuple[tiling.Tiling, Expr | None]
+
+class _Form(NamedTuple):
+    tile: tiling.Tiling
+    is_summarised: bool = False
+    time: Expr | None = None
 
 
 def select_tiles(program: Program, target: TritonTarget) -> Program:
-    found: dict[object, list[Timed]] = {}  # the layers of a model repeat their kernels
+    found: dict[object, list[_Form]] = {}  # the layers of a model repeat their kernels
 
     def variants(variant: KernelVariant) -> Iterator[KernelVariant]:
-        kernel = variant.kernel
-        if (key := (_structure(kernel), variant.is_fallback)) not in found:
-            found[key] = [(_fallback_tile(kernel, target), None)] if variant.is_fallback else _tiles(kernel, target)
-        for tile, time in found[key]:
+        plain = variant.kernel
+        summarised = summarise(plain, target) if variant.may_summarise else plain
+        if (key := (_structure(plain), variant.is_fallback, summarised is plain)) not in found:
+            is_fallback = variant.is_fallback
+            found[key] = [_Form(_fallback_tile(plain, target))] if is_fallback else _forms(plain, summarised, target)
+        for tile, is_summarised, time in found[key]:
+            kernel = summarised if is_summarised else plain
             spans = (at_most(kernel.sizes[axis], tile.extents[axis]) for axis in sorted(tile.whole))
-            yield variant._replace(serves=all_of([variant.serves, *spans]), tiling=tile, time=time)
+            yield variant._replace(kernel=kernel, serves=all_of([variant.serves, *spans]), tiling=tile, time=time)
 
     return map_variants(program, variants)
 
 
-def _tiles(kernel: Kernel, target: TritonTarget) -> list[Timed]:
-    """Lists the tiles worth building, the fastest at the example's sizes first. For any sizes, one of them serves."""
+def _forms(plain: Kernel, summarised: Kernel, target: TritonTarget) -> list[_Form]:
+    """Lists the forms worth building, the fastest at the example's sizes first. For any sizes, one of them serves."""
+    tiles, others = _tiles(plain, target), []
+    if summarised is not plain and not (plain.inner_axes <= tiles[0].whole and _always_spans(plain, tiles[0])):
+        tiles = [tile for tile in tiles if plain.inner_axes <= tile.whole]
+        others = [tile for tile in _tiles(summarised, target) if _always_spans(summarised, tile)]
+    forms = [*map(_Form, tiles), *(_Form(tile, is_summarised=True) for tile in others)]
+    if len(forms) == 1 or not sz.symbols(plain.sizes):
+        return forms
+    times = tiling.times(plain, target, tiles) + (tiling.times(summarised, target, others) if others else [])
+    timed = sorted(zip(forms, times), key=lambda pair: pair[1].at_example)
+    return [form._replace(time=time.at_call) for form, time in timed]
+
+
+def _always_spans(kernel: Kernel, tile: tiling.Tiling) -> bool:
+    return all(sz.known_le(kernel.sizes[axis], tile.extents[axis]) for axis in tile.whole)
+
+
+def _tiles(kernel: Kernel, target: TritonTarget) -> list[tiling.Tiling]:
     first = _fitting(kernel, target)
     tiles = [first]
     # A dim that spans its axis cannot shrink if the device's compiler finds the tile too large.
     adjustable = math.prod(extent for axis, extent in first.extents.items() if axis not in first.whole)
     tight = bool(first.whole) and target.has_dma and first.buffer_bytes * 2 > target.buffer_bytes * adjustable
-    if tight or not all(sz.known_le(kernel.sizes[axis], first.extents[axis]) for axis in first.whole):
+    if tight or not _always_spans(kernel, first):
         tiles.append(_fitting(kernel, target, any_size=True, adjustable=tight))
-    if sz.symbols(kernel.sizes):
-        tiles += tiling.alternatives(kernel, target, tiles)
-        if len(tiles) > 1:
-            timed = sorted(zip(tiles, tiling.times(kernel, target, tiles)), key=lambda pair: pair[1].at_example)
-            return [(tile, time.at_call) for tile, time in timed]
-    return [(tile, None) for tile in tiles]
+    return tiles + tiling.alternatives(kernel, target, tiles) if sz.symbols(kernel.sizes) else tiles
 
 
 def _fallback_tile(kernel: Kernel, target: TritonTarget) -> tiling.Tiling:
@@ -82,4 +103,4 @@ def _structure(kernel: Kernel) -> object:
         for access in kernel.accesses
     )
     stores = tuple((number[store.value], store.combiner) for store in kernel.stores)
-    return kernel.sizes, kernel.outer, tuple(kernel.indices), values, accesses, stores
+    return type(kernel), kernel.sizes, kernel.outer, tuple(kernel.indices), values, accesses, stores

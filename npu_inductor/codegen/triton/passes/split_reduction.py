@@ -6,10 +6,12 @@ the parts. The order of all additions is fixed, so results repeat bit for bit.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from npu_inductor.codegen.triton.passes.summaries import summaries_in, summarise
 from npu_inductor.codegen.triton.passes.variants import Split, map_splits
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.buffers import Buffer
@@ -23,7 +25,9 @@ from npu_inductor.passes.extents import all_of, at_most, within_bounds
 from npu_inductor.targets.triton import TritonTarget
 
 _WORTH_SPLITTING = 1 << 15  # elements that one core would go through
-_LEAST_PART = 1 << 12
+_WORTH_BALANCING = 1 << 17  # the same, where cores are idle only during the last rows
+_BUSY = 0.9  # the share of the cores that is enough
+_LEAST_PART, _MORE_PARTS = 1 << 12, 8
 _COLUMNS = 32  # neighbours in memory that are worth no more than one core
 
 
@@ -39,7 +43,8 @@ def split_reductions(program: Program, target: TritonTarget) -> Program:
 
     def splits(whole: Split) -> Iterator[Split]:
         ((variant,),) = whole.launches
-        for cut in _cuts(variant.kernel, target):
+        kernel = summarise(variant.kernel, target) if variant.may_summarise else variant.kernel
+        for cut in _cuts(kernel, target):
             yield _split(cut, target, names)
             if cut.wanted is True:
                 return
@@ -62,20 +67,23 @@ def _split(cut: _Cut, target: TritonTarget, names: Iterator[str]) -> Split:
     def with_stores(stores: Sequence[Store], outer: int = kernel.outer) -> Kernel:
         return _substituted(replace(kernel, stores=tuple(stores), outer=outer), known)
 
-    along = [store for sweep in order.sweeps for store in sweep.stores]
-    reducing = [sweep.reduces for sweep in order.sweeps if sweep.reduces]
+    reducing = [sweep for sweep in order.sweeps if sweep.reduces]
+    # Parts of equal length do their sweep's stores too. Others would need a mask.
+    is_even = sz.divide(kernel.sizes[axis], parts) is not None
+    along = [store for sweep in order.sweeps if not (is_even and sweep.reduces) for store in sweep.stores]
     inner_zeros = (0,) * (kernel.rank - kernel.outer)
-    for reduces in reducing:
+    for sweep in reducing:
+        reduces, is_last = sweep.reduces, sweep is reducing[-1]
         partials = [new_scratch(reduce, (parts, *rows)) for reduce in reduces]
         # Row-major over the outer axes, and then the part, which the join reads as its first inner axis.
         places = [Access(b, b.dtype, Index((*b.strides[1:], b.strides[0], *inner_zeros[1:]))) for b in partials]
-        whole = with_stores([Store(place, reduce) for place, reduce in zip(places, reduces)])
+        whole = with_stores([*map(Store, places, reduces), *(store for store in sweep.stores if store not in along)])
         kernels.append(_in_parts(whole, axis, parts, partials))
 
-        known |= {reduce: Reduce(reduce.combiner, Load(place)) for reduce, place in zip(reduces, places)}
-        stores = list(order.stores) if reduces is reducing[-1] else []
+        known |= _joined(kernel, dict(zip(reduces, map(Load, places))))
+        stores = list(order.stores) if is_last else []
         results: dict[Value, Value] = {}
-        if along or reduces is not reducing[-1]:
+        if along or not is_last:
             for reduce in reduces:
                 total = new_scratch(reduce, rows)
                 stores.append(Store(Access(total, total.dtype, Index(total.strides + inner_zeros)), reduce))
@@ -85,6 +93,14 @@ def _split(cut: _Cut, target: TritonTarget, names: Iterator[str]) -> Split:
     if along:
         kernels.append(with_stores(along, kernel.rank))
     return Split.of((piece.simplified() for piece in kernels), wanted, scratch)
+
+
+def _joined(kernel: Kernel, parts: dict[Reduce, Load]) -> dict[Value, Value]:
+    """Gives each reduction of a whole row, from those of its parts."""
+    joined: dict[Value, Value] = {reduce: Reduce(reduce.combiner, part) for reduce, part in parts.items()}
+    for summary in summaries_in(kernel, list(parts)):
+        joined.update(zip(summary.fields, summary.of_parts([parts[field] for field in summary.fields])))
+    return joined
 
 
 def _cuts(kernel: Kernel, target: TritonTarget) -> Iterator[_Cut]:
@@ -102,9 +118,11 @@ def _cuts(kernel: Kernel, target: TritonTarget) -> Iterator[_Cut]:
     most_together = within_bounds(together, _COLUMNS)
     most_work = within_bounds(length, target.cores * _WORTH_SPLITTING) * most_together
     least_busy = max(1, within_bounds(rows, 1) // most_together)
-    if most_work < _WORTH_SPLITTING or least_busy * 2 > target.cores:
+    too_many = math.ceil(target.cores * _BUSY)
+    if sz.is_static(rows) and sz.known_le(_WORTH_BALANCING, length * together) and not _fills(least_busy, target):
+        too_many = least_busy + 1
+    if most_work < _WORTH_SPLITTING or least_busy >= too_many:
         return
-    too_many = target.cores // 2 + 1
     wanted = all_of([at_most(_WORTH_SPLITTING, length * together), at_most(rows + 1, too_many * together)])
     # The bound tells tiling that the rows are few.
     few = tuple(sz.apply("min", size, too_many * most_together) for size in sizes[: kernel.outer])
@@ -115,14 +133,23 @@ def _cuts(kernel: Kernel, target: TritonTarget) -> Iterator[_Cut]:
     static = max((axis for axis in inner if sz.is_static(sizes[axis])), key=sizes.__getitem__, default=None)
     axes = [static] if static is not None and (not dynamic or sizes[static] >= 8 * target.cores) else dynamic
     for place, axis in enumerate(axes):
-        size = sizes[axis]
-        slots = target.cores * target.programs_per_core
-        parts = min(slots // least_busy, most_work // _LEAST_PART, within_bounds(size, target.cores))
-        # Parts of equal length need no mask.
-        parts = next((n for n in range(parts, parts * 3 // 4, -1) if sz.is_static(size) and size % n == 0), parts)
+        most = most_work // _LEAST_PART
+        parts = _parts(sizes[axis], least_busy, min(most, within_bounds(sizes[axis], target.cores)), target)
         if parts > 1:
-            longest = (at_most(sizes[other], size) for other in axes[place + 1 :])
+            longest = (at_most(sizes[other], sizes[axis]) for other in axes[place + 1 :])
             yield _Cut(all_of([wanted, *longest]), bounded, axis, parts)
+
+
+def _fills(programs: int, target: TritonTarget) -> bool:
+    """Tells whether so many equal tasks keep the cores busy until the last is done."""
+    return programs >= _BUSY * target.cores * math.ceil(programs / target.cores)
+
+
+def _parts(size: sz.Size, rows: int, most: int, target: TritonTarget) -> int:
+    """Chooses a number of parts near one for each program. Parts of equal length need no mask."""
+    ideal = min(most, max(2, target.cores * target.programs_per_core // rows))
+    near = range(max(1, ideal * 3 // 4), min(most, ideal + _MORE_PARTS) + 1)
+    return min(near, key=lambda n: (not _fills(rows * n, target), sz.divide(size, n) is None, abs(n - ideal)))
 
 
 def _substituted(kernel: Kernel, known: dict[Value, Value]) -> Kernel:
@@ -136,7 +163,7 @@ def _substituted(kernel: Kernel, known: dict[Value, Value]) -> Kernel:
 
 
 def _in_parts(kernel: Kernel, axis: int, parts: int, partials: Sequence[Buffer]) -> Kernel:
-    """Cuts an inner axis into a new first axis and a rest. Each store goes to its part's own row."""
+    """Cuts an inner axis into a new first axis and a rest. The first stores go to their part's own row."""
     size, rank = kernel.sizes[axis], kernel.rank + 1
     length = sz.apply("floordiv", size + parts - 1, parts)
     mapping = [Index.axis(k + 1, rank) for k in range(kernel.rank)]
@@ -147,7 +174,8 @@ def _in_parts(kernel: Kernel, axis: int, parts: int, partials: Sequence[Buffer])
         cut = _masked(cut, axis + 1, Position(mapping[axis]) < Const(size, Position(mapping[axis]).dtype))
     padding = (0,) * (kernel.rank - kernel.outer)
     places = (Access(buffer, buffer.dtype, Index(buffer.strides + padding)) for buffer in partials)
-    return replace(cut, stores=tuple(Store(place, store.value) for place, store in zip(places, cut.stores)))
+    redirected = [Store(place, store.value) for place, store in zip(places, cut.stores)]
+    return replace(cut, stores=(*redirected, *cut.stores[len(partials) :]))
 
 
 def _masked(kernel: Kernel, axis: int, inside: Value) -> Kernel:

@@ -29,6 +29,7 @@ class KernelVariant(NamedTuple):
     index_type: torch.dtype = I64
     atomic: bool = False  # its stores combine by atomics, so that its outer axes may collide
     is_fallback: bool = False  # it runs only at sizes that no other variant serves
+    may_summarise: bool = False  # a row that does not stay on chip may take fewer sweeps
     tiling: Tiling | None = None
     time: Expr | None = None  # as estimated at the sizes of a call; None if the variants' order decides
 
