@@ -72,7 +72,7 @@ CASES = {
     ),
     "masked_softmax": Case(causal, (randn(2, 3, 37, 37), randint(0, 2, 2, 37).bool())),
     "looped_softmax": Case(lambda x: x.softmax(-1), (randn(21, 20_001),)),
-    "vocabulary_softmax": Case(lambda x: x.log_softmax(-1), (randn(2, 128_000),), 5),
+    "vocabulary_softmax": Case(lambda x: x.log_softmax(-1), (randn(2, 128_000),), 3),
     "column_softmax": Case(lambda x: x.softmax(0), (randn(50, 300),)),
     "row_sums": Case(lambda x: x.sum(1), (randn(3000, 7),)),
     "column_sums": Case(lambda x: x.sum(0), (randn(500, 768),), tolerances=SUMS),
