@@ -106,13 +106,17 @@ class WideRun(EagerRun):
 
     def convert(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
-            return value.cpu().double() if value.is_floating_point() else value.cpu()
+            return value.cpu().to(_widest(value.dtype))
         if isinstance(value, torch.dtype):
-            return torch.float64 if value.is_floating_point else value
+            return _widest(value)
         return torch.device("cpu") if isinstance(value, torch.device) else value
 
     def effect(self, node: fx.Node, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return next(self.replays[identify(node)])
+
+
+def _widest(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
 def undefined(dtype: torch.dtype) -> float:

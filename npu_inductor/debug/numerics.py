@@ -168,11 +168,11 @@ class _Comparison:
         return parts[reference.part] if reference.part < len(parts) else None
 
     def _compare(self, buffer: Buffer, ours: torch.Tensor, theirs: torch.Tensor, snapshots: list[_Snapshot]) -> None:
-        ours, theirs = ours.detach().cpu(), theirs.cpu()
+        ours, theirs = _as_reals(ours.detach().cpu()), _as_reals(theirs.cpu())
         excess = _excess(ours, theirs, 0.0, self.eager.has_undefined)
         if excess.any() and theirs.is_floating_point():
-            if (exact := self._value(self.wide, buffer)) is not None and exact.shape == theirs.shape:
-                rounding = float((theirs.double() - exact).abs().nan_to_num(0, 0, 0).max())
+            if (exact := self._value(self.wide, buffer)) is not None and _as_reals(exact).shape == theirs.shape:
+                rounding = float((theirs.double() - _as_reals(exact)).abs().nan_to_num(0, 0, 0).max())
                 excess = _excess(ours, theirs, _ROUNDING_FACTOR * rounding, self.eager.has_undefined)
         if not excess.any():
             self.agreed += 1
@@ -199,6 +199,10 @@ class _Comparison:
         error = NumericsError("\n".join(lines))
         error.kernel, error.location, error.index = kernel, next(iter(entry.locations), ""), index
         raise error
+
+
+def _as_reals(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _excess(ours: torch.Tensor, theirs: torch.Tensor, allowance: float, has_undefined: bool) -> torch.Tensor:

@@ -38,7 +38,8 @@ takes its jobs in random order, so a row with fewer than all entries is a random
 | `one_hot`, `max_pool1d`, 1-d nearest upsampling | Traced as other ops: for a permuted input, strides may differ. |
 | nearest upsampling | Free of gathers for whole factors of a fixed height and width. Other resampling gathers. |
 | `digamma`, `polygamma`, `erfinv`, `ndtri`, `erfcx`, `log_ndtr`, Bessel I and K | In fp64, so eager on Ascend. |
-| matrix factorisations, FFTs, complex numbers, sizes that depend on the data | Eager. |
+| complex numbers | Arithmetic, `abs`, `angle`, `exp`, `polar`, `conj`, sums, views and indexing. The rest is eager. |
+| matrix factorisations, FFTs, sizes that depend on the data | Eager. |
 
 ## Method
 

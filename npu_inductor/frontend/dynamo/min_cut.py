@@ -27,6 +27,9 @@ def partition(joint: fx.GraphModule, inputs: object, **settings: Any) -> tuple[f
             _save_only_statistics(node)
         if node.target is aten._unsafe_index_put.default:
             node.update_arg(1, fx.map_arg(node.args[1], _copy_range))
+        if node.target is aten._conj.default:  # saved, it would be a view that kernels cannot read
+            for each in (node, *(user for user in node.users if user.target is aten.clone.default)):
+                _recompute(each)
         if rng_ops.draws(node.target, node.args, node.kwargs):
             if "recompute" in node.meta:
                 _save(node)
