@@ -22,7 +22,7 @@ class Executable(LoadedPlan):
 def with_restrided_inputs(executable: Executable) -> Function:
     """Wraps the plan's boxed function, so that it takes inputs of any layout, as a backward must.
 
-    No guard checks what hooks make of saved tensors, nor gradients, which may be zero or negated by a flag alone.
+    No guard checks what hooks make of saved tensors, nor gradients, which may be zero, negated or conjugated by a flag alone.
     """
     writer, inputs = PlanWriter(executable), executable.plan.inputs
     addressed = def_use.addressed(executable.plan) - set(executable.plan.mutated)
@@ -34,7 +34,7 @@ def with_restrided_inputs(executable: Executable) -> Function:
         if isinstance(given, plans.Tensor) and (name := given.name) in addressed:
             layout = writer.layout(given)
             differs = f"({name}.shape, {name}.stride(), {name}.dtype) != ({layout})"
-            flagged = f"{name}.is_neg() or not {name}.data_ptr()"
+            flagged = f"{name}.is_neg() or {name}.is_conj() or not {name}.data_ptr()"
             writer.line(f"if {differs} or {flagged}: args[{position}] = {writer.hold(_restride)}({name}, {layout})")
     writer.line(f"{names.replace(', ', ' = ')}None")  # the plan frees each input when it is done with it
     writer.line(f"return {writer.hold(executable.function(boxed=True))}(args)")
@@ -54,4 +54,4 @@ def _restride(
     with torch.no_grad():
         if torch_internals.is_zero_by_flag(tensor):
             tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return torch_internals.restride(tensor.resolve_neg(), shape, strides, dtype, "autograd")
+        return torch_internals.restride(tensor.resolve_neg().resolve_conj(), shape, strides, dtype, "autograd")

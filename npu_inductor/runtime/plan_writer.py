@@ -257,6 +257,8 @@ class PlanWriter(FunctionWriter):
             name, layout = tensor.name, self.layout(tensor)
             if self._has_formats(tensor):
                 self.line(f"if {name} is not None: {name} = {self.hold(self.launcher)}.prepare({name})")
+            if "complex" in tensor.dtype:  # tracing does not always know which results are conjugated lazily
+                self.line(f"if {name} is not None: {name} = {name}.resolve_conj()")
             # A gradient that was not asked for is None.
             differs = f"{name} is not None and ({name}.shape, {name}.stride(), {name}.dtype) != ({layout})"
             self.line(f"if {differs}: {name} = {self.hold(torch_internals.restride)}({name}, {layout}, {step.op!r})")

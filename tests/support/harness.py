@@ -84,7 +84,7 @@ def assert_same(got, wanted, exact=False, **tolerance):
     for mine, theirs in zip(pytree.tree_leaves(got), pytree.tree_leaves(wanted)):
         if not isinstance(theirs, torch.Tensor):
             assert type(mine) is type(theirs) and mine == theirs
-        elif exact or not theirs.is_floating_point():
+        elif exact or not (theirs.is_floating_point() or theirs.is_complex()):
             torch.testing.assert_close(mine, theirs, rtol=0, atol=0, equal_nan=True)
             if theirs.is_floating_point():
                 assert ((mine.signbit() == theirs.signbit()) | theirs.isnan()).all(), "the sign of a zero differs"

@@ -157,6 +157,9 @@ class Builder:
 
     def copy(self, destination: View, source: View | Scalar) -> View:
         """Broadcasts and converts `source` into `destination`, which it may overlap."""
+        if isinstance(source, View) and source.dtype.is_complex:
+            self.copy(_as_pairs(destination), _as_pairs(source))
+            return destination
         if isinstance(source, View) and source.buffer is destination.buffer:
             if source == destination:
                 return destination
@@ -232,6 +235,11 @@ class Loop:
         valid = (value >= 0) & (value < size)
         limit = f" for size {size}" if sizes.is_static(size) else ""
         return self.check(value, valid, 0, f"index out of range{limit}", is_index=True), valid
+
+
+def _as_pairs(view: View) -> View:
+    *strides, offset = (sizes.normal(2 * step) for step in (*view.strides, view.offset))
+    return View(view.buffer, view.dtype.to_real(), (*view.shape, 2), (*strides, 1), offset)
 
 
 def dense_strides(shape: Sequence[Size], strides: Sequence[Size]) -> tuple[Size, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_inductor.frontend import decompositions
-from npu_inductor.frontend.decompositions import rng_ops, vendor
+from npu_inductor.frontend.decompositions import complex_ops, rng_ops, vendor
 from npu_inductor.frontend.dynamo import torch_api
 from npu_inductor.frontend.lower import extern_calls, flex_attention, tensors, views
 from npu_inductor.frontend.lower.builder import Builder
@@ -20,6 +20,7 @@ from npu_inductor.frontend.lowerings import LIBRARY, counting, find_lowering
 from npu_inductor.frontend.lowerings.contractions import DESCRIPTIONS
 from npu_inductor.ir.buffers import Opaque, View
 from npu_inductor.ir.nodes import Call
+from npu_inductor.ir.steps import Effect
 from npu_inductor.plan.reasons import Reason, Unsupported
 
 aten = torch.ops.aten
@@ -32,6 +33,7 @@ class Dispatcher:
     def __init__(self, builder: Builder, scope: SymbolScope, prologue: Prologue) -> None:
         self.b, self.scope, self.prologue = builder, scope, prologue
         self._decomposing: list[object] = []
+        self._conjugations: dict[Opaque, Application] = {}  # the call that made each lazily conjugated view
 
     def lower(self, call: Application) -> object:
         mark = len(self.b.steps)
@@ -50,9 +52,15 @@ class Dispatcher:
             wraps_op = bool(call.args) and isinstance(call.args[0], torch_api.OpOverload)
             effect = extern_calls.name_of(op) == "higher_order.with_effects"
             raise Unsupported(Reason.EFFECT if effect else Reason.CUSTOM_OP if wraps_op else Reason.NO_LOWERING)
-        plain = all(map(tensors.is_plain, results)) and not any(isinstance(x, Opaque | complex) for x in call.operands)
+        if op is aten._conj.default and (conjugate := self._conjugate(call)):
+            return conjugate
+        plain = all(map(tensors.is_plain, results)) and not any(isinstance(x, Opaque) for x in call.operands)
         if plain and views.is_view(call):
             return views.lower(self.b, self.scope, call)
+        if any(map(_is_complex, (*tensors.leaves((call.traced_args, call.traced_kwargs)), *results))):
+            if decomposition := complex_ops.find(op):
+                return self._complex(op, decomposition, call)
+            plain = False
         if str(op.overloadpacket) in LIBRARY:
             return self._library(op, call, plain)
         if op.namespace == "npu" and (cast := vendor.CASTS.get(op.overloadpacket.__name__)):  # from a decomposition
@@ -82,6 +90,41 @@ class Dispatcher:
         if extern_calls.has_effect(op):
             raise Unsupported(Reason.EFFECT)
         raise Unsupported(Reason.NO_LOWERING, f"its decomposition needs {op}" if self._decomposing else "")
+
+    def _conjugate(self, call: Application) -> object:
+        """Makes torch's lazily conjugated view. That call is dead code unless something other than a kernel uses it."""
+        (base,) = call.args
+        if base in self._conjugations:
+            return self._conjugations[base].args[0]
+        if isinstance(base, Opaque):
+            return None
+        made, b = self.b.opaque(), self.b
+        base = tensors.restride(b, self.scope, base, call.traced)
+        b.steps.append(Call(str(call.op), (base,), {}, made, b.origin, effects=Effect.ALIASES))
+        self._conjugations[made] = call
+        return made
+
+    def _complex(self, op: torch_api.OpOverload, function: Callable[..., object], call: Application) -> object:
+        """Decomposes an op on complex tensors, having first computed those that are conjugated only lazily."""
+        traced_for: dict[int, object] = {}
+
+        def resolved(value: object, traced: object) -> object:
+            if not (isinstance(value, Opaque) and (made := self._conjugations.get(value))):
+                return value
+            if isinstance(number := made.args[0], complex):  # autograd conjugates a constant factor so
+                traced_for[id(traced)] = number.conjugate()
+                return number.conjugate()
+            with torch_api.faking(made.traced_args):
+                traced_for[id(traced)] = aten.conj_physical.default(*made.traced_args)
+            return self.compile(made._replace(op=aten.conj_physical.default, traced=traced_for[id(traced)]))
+
+        if op is not aten.copy_.default:
+            args = tensors.map_nest(resolved, call.args, call.traced_args)
+            traced_args = tensors.map_nest(lambda traced: traced_for.get(id(traced), traced), call.traced_args)
+            call = call._replace(args=args, traced_args=tuple(list(x) if type(x) is tuple else x for x in traced_args))
+        if not all(map(tensors.is_plain, call.traced_results)) or any(isinstance(x, Opaque) for x in call.operands):
+            raise Unsupported(Reason.DTYPE)
+        return self._decompose(op, function, call)
 
     def _library(self, op: torch_api.OpOverload, call: Application, plain: bool) -> object:
         """Lowers a library call, as a typed contraction where one describes it."""
@@ -167,6 +210,10 @@ class Dispatcher:
             return self.b.copy(self.b.like(layout), part)
 
         return tensors.map_nest(as_new_tensor, call.traced, parts)
+
+
+def _is_complex(value: object) -> bool:
+    return value.is_complex() if isinstance(value, torch.Tensor) else isinstance(value, complex)
 
 
 def _functional_form(op: torch_api.OpOverload) -> torch_api.OpOverload | None:

@@ -56,12 +56,12 @@ def leaves(nest: object) -> list[Any]:
 
 
 def is_plain(value: object) -> bool:
-    """Tells whether it is a tensor whose elements a kernel can address."""
+    """Tells whether it is a tensor whose elements a kernel can address. A complex one is addressed as pairs."""
     return (
         isinstance(value, torch.Tensor)
-        and value.dtype in STORAGE
+        and (value.dtype in STORAGE or value.dtype in (torch.complex64, torch.complex128))
         and value.layout == torch.strided
-        and not (value.is_neg() or value.is_nested or value.device.type == "meta")
+        and not (value.is_neg() or value.is_conj() or value.is_nested or value.device.type == "meta")
     )
 
 
