@@ -1,14 +1,11 @@
 import contextlib
 import os
-import sys
 import tempfile
 
 import pytest
 import torch
 from support import triton_checks
 
-# With this optional package, transformers' layers break the graph, and a test would compile less than it means to.
-sys.modules["kernels"] = None
 os.environ["NPU_INDUCTOR_VERIFY"] = "1"
 # A cached plan would hide what a test does to the compiler. The tests of the cache turn it on.
 os.environ.setdefault("NPU_INDUCTOR_PLAN_CACHE", "0")

@@ -18,14 +18,16 @@ PAGES = ["README.md", "docs/options.md", "docs/scatter-and-fallbacks.md", "docs/
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Each example also holds its own results against eager.
 PRINTS = {
+    "chat.py": ["Compiled graphs: 1. Eager ops in them: 0."],
     "demo.py": ["could not be downloaded", "hard batch: largest error", "@triton.jit"],
     "graph_network.py": ["2001 edges on cpu: as in eager", "1 graph for host", "eager ops: none"],
     "training_loop.py": ["step 50: loss 0.0", "2 graphs for host", "eager ops: none"],
 }
+ARGUMENTS = {"chat.py": ["--emulator", "--int8"]}
 
 
-def in_child(script, folder, *runner, **variables):
-    command = [sys.executable, *runner, str(script)]
+def in_child(script, folder, *runner, arguments=None, **variables):
+    command = [sys.executable, *runner, str(script), *(arguments or ARGUMENTS.get(script.name, ()))]
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -58,6 +60,14 @@ def test_example(name, run):
 def test_the_demo_with_its_pretrained_model(tmp_path):
     printed = in_child(ROOT / "examples" / "demo.py", tmp_path)
     assert "4 sentences: largest error" in printed and printed.count("eager ops: none") == 2, printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [[], ["--int8"]])
+def test_the_chat_with_its_pretrained_model(precision, tmp_path):
+    arguments = ["What is the capital of France?", "--max-new-tokens", "12", *precision]
+    printed = in_child(ROOT / "examples" / "chat.py", tmp_path, arguments=arguments)
+    assert "Paris" in printed and "Compiled graphs: 1. Eager ops in them: 0." in printed, printed
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,7 +1,6 @@
 """Python floats that Dynamo lets vary, which reach a graph as 0-d fp64 tensors on the CPU."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -43,8 +42,7 @@ def test_around_a_branch():
 
 
 @torch.no_grad()
-def test_a_llama_with_a_static_cache_is_one_replay(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", None)
+def test_a_llama_with_a_static_cache_is_one_replay():
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
         vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
@@ -54,12 +52,12 @@ def test_a_llama_with_a_static_cache_is_one_replay(monkeypatch):
     compiled = compile_it(model, True, graphs=True, fallback="error")
     caches = [transformers.StaticCache(config, max_cache_len=8) for _ in range(2)]
     prompt = torch.randint(32, (2, 2))
-    eager(prompt, past_key_values=caches[0])
-    model(prompt.npu(), past_key_values=caches[1])
+    eager(prompt, cache=caches[0])
+    model(prompt.npu(), cache=caches[1])
     for step in range(4):
         if step == 3:
             eager.model.norm.variance_epsilon = model.model.norm.variance_epsilon = 0.5
         token = torch.randint(32, (2, 1))
-        result, cost = spent(lambda ids: compiled(ids, past_key_values=caches[1]).logits, token.npu())
-        same(result, eager(token, past_key_values=caches[0]).logits)
+        result, cost = spent(lambda ids: compiled(ids, cache=caches[1]).logits, token.npu())
+        same(result, eager(token, cache=caches[0]).logits)
         assert (cost.graph_replays, cost.host_syncs) == (step > 0, 0)
