@@ -71,7 +71,7 @@ def _equal(x: _Operand, y: _Operand) -> torch.Tensor:
 
 
 def _where(condition: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    return _Parts(*(torch.where(condition, *pair) for pair in zip(*_promoted(x, y)))).joined()
+    return _Parts(*(torch.where(condition, a, b) for a, b in zip(*_promoted(x, y)))).joined()
 
 
 def _polar(size: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
@@ -125,12 +125,12 @@ def _linear(op: OpOverload, *args: Any, **kwargs: Any) -> object:
     """Applies an op that only moves or adds elements to the real parts, and again to the imaginary ones."""
     operands = [x for arg in args for x in (arg if isinstance(arg, list) else [arg])]
     values = {x.dtype for x in operands if isinstance(x, torch.Tensor) and (x.is_complex() or x.is_floating_point())}
-    values |= {kwargs.get("dtype")} - {None}
+    if dtype := kwargs.get("dtype"):
+        values.add(dtype)
+        kwargs["dtype"] = dtype.to_real()
     is_mixed = len(values) != 1 or (op is aten.cat.default and not all(x.is_complex() for x in args[0]))
     if is_mixed or any(isinstance(x, complex) for x in operands):
         return NotImplemented
-    if kwargs.get("dtype"):
-        kwargs["dtype"] = kwargs["dtype"].to_real()
 
     def part(arg: Any, which: int) -> object:
         if isinstance(arg, list):
