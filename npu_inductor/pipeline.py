@@ -7,7 +7,15 @@ from npu_inductor.ir.nodes import If, Program, all_steps
 from npu_inductor.passes import Pass
 from npu_inductor.passes.align_matmuls import align_matmuls
 from npu_inductor.passes.constant_folding import fold_constants
-from npu_inductor.passes.control_flow import hoist_sink, if_convert, out_variants, simplify, strategy, switches
+from npu_inductor.passes.control_flow import (
+    hoist_sink,
+    if_convert,
+    loop_invariants,
+    out_variants,
+    simplify,
+    strategy,
+    switches,
+)
 from npu_inductor.passes.cost_model import capture_if_launch_bound
 from npu_inductor.passes.cse import eliminate_common_subexpressions
 from npu_inductor.passes.dce import eliminate_dead_code
@@ -48,6 +56,7 @@ PORTABLE = [
     *_VERTICAL_FUSION,
     Pass("reuse_intermediates", reuse_intermediates),
     Pass("fuse_concatenations", concatenations.fuse_concatenations),
+    Pass("hoist_invariants", loop_invariants.hoist_invariants),
     Pass("fuse_biases", biases.fuse_biases),
     Pass("select_implementations", select_implementations, optional=False),
     *_HORIZONTAL_FUSION,

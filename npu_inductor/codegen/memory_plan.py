@@ -39,8 +39,9 @@ def _lifetimes(region: nodes.Region, buffers: Set[Buffer]) -> dict[Buffer, tuple
             position += 1
             # What a loop finds in place must last through all its trips.
             is_loop = isinstance(step, nodes.LoopStep)
+            touch(step.own_writes)
             lasting = (step.reads | step.writes) & lifetimes.keys() | step.own_reads if is_loop else set()
-            touch(set() if is_loop else step.own_reads | step.own_writes)
+            touch(set() if is_loop else step.own_reads)
             for inner in step.regions:
                 visit(inner)
             touch(lasting)

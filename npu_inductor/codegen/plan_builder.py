@@ -163,7 +163,9 @@ class _Planner:
         if not (emitted or group[0].regions):
             return set()
         local = {used for used, count in uses.items() if count == self.uses[used]}
-        return {used for used in local if not self._is_freed_early(used)} if emitted and region is self.top else local
+        if not emitted:  # a counted loop's results last from trip to trip
+            return local - group[0].own_writes if isinstance(group[0], nodes.For) else local
+        return {used for used in local if not self._is_freed_early(used)} if region is self.top else local
 
     def _groups(self, region: nodes.Region) -> Iterator[tuple[nodes.Region, bool]]:
         last_users = {}

@@ -69,6 +69,12 @@ class EagerRun:
         match kind := higher_order_ops.find(node.target):
             case HigherOrderOp.COND:
                 return self.run(args[1 if args[0] else 2].graph, args[3], path, trips)
+            case HigherOrderOp.SWITCH:
+                return self.run(args[1][int(args[0])].graph, args[2], path, trips)
+            case HigherOrderOp.SCAN:
+                return self._scan(path, trips, *args)
+            case HigherOrderOp.MAP:
+                return self._scan(path, trips, args[0], (), *args[1:])
             case HigherOrderOp.INVOKE_SUBGRAPH:
                 return self.run(args[0].graph, args[2:], path, trips)
             case HigherOrderOp.WHILE_LOOP | HigherOrderOp.WHILE_LOOP_STACK_OUTPUT:
@@ -84,6 +90,15 @@ class EagerRun:
             self.has_undefined = True
             result.fill_(undefined(result.dtype))
         return result
+
+    def _scan(self, path: Path, trips: Trips, *args: Any) -> object:
+        body, state, stacked, extra = args
+        history = []
+        for trip, rows in enumerate(zip(*stacked)):
+            results = tensors.leaves(self.run(body.graph, (*state, *rows, *extra), path, (*trips, trip)))
+            state = results[: len(state)]
+            history.append(results[len(state) :])
+        return [*state, *(None if parts[0] is None else torch.stack(parts) for parts in zip(*history))]
 
     def _loop(self, path: Path, trips: Trips, stack: bool, *args: Any) -> object:
         test, body, state, extra = args

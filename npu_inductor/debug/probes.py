@@ -22,7 +22,7 @@ class Probe(NamedTuple):
 
 
 class Listener(Protocol):
-    """Follows one call. `on_trip` comes before each test of a loop, and `on_effect` stands in for an op."""
+    """Follows one call. `on_trip` comes first in each trip of a loop, and `on_effect` stands in for an op."""
 
     def on_loop(self) -> None: ...
     def on_trip(self) -> None: ...
@@ -66,9 +66,9 @@ def instrument(
             store = Store(Access(flag, torch.bool, Index.constant(0, step.rank)), step.when)
             before, ran = [Kernel((1,) * step.rank, step.rank, (store,)).simplified()], flag.whole
         after = call(lambda *values: listener().on_step(probe, *values), ran, *views)
-        if isinstance(step, nodes.While):
-            test, body = (region(inner, frozenset()) for inner in step.regions)
-            loop = step.with_regions((call(lambda: listener().on_trip()), *test), body)
+        if isinstance(step, nodes.LoopStep):
+            first, *rest = (region(inner, frozenset()) for inner in step.regions)
+            loop = step.with_regions((call(lambda: listener().on_trip()), *first), *rest)
             return [call(lambda: listener().on_loop()), loop, call(lambda: listener().on_leave()), after]
         if isinstance(step, nodes.Call) and (key := (step.op, step.origin.node)) in effects:
             stand_in = hold(lambda: listener().on_effect(key))

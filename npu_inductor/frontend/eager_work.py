@@ -1,9 +1,7 @@
 """Lists the work that eager PyTorch does for a traced graph, for the target's cost model.
 
-The dearer side of each branch counts, and one trip of each loop.
+The dearer side of each branch counts, and one trip of each `while_loop`.
 """
-
-import operator
 
 import torch
 from torch import fx
@@ -32,11 +30,13 @@ def eager_work(module: fx.GraphModule, costs: Costs) -> list[Work]:
 def _work(node: fx.Node, costs: Costs) -> list[Work]:
     op = node.target
     if control_flow := higher_order_ops.find(op):
-        owner = node.graph.owning_module
-        named = (operator.attrgetter(str(arg.target))(owner) for arg in node.all_input_nodes if arg.op == "get_attr")
-        regions = [eager_work(region, costs) for region in named if isinstance(region, fx.GraphModule)]
-        if control_flow is HigherOrderOp.COND:
+        regions = [eager_work(region, costs) for region in higher_order_ops.subgraphs(node)]
+        if control_flow in higher_order_ops.BRANCHES:
             return [_SYNC] * len(_tensors(node.args[0])) + max(regions, key=costs.time_us)
+        if control_flow in higher_order_ops.COUNTED_LOOPS:  # each trip's results are also copied into their stacks
+            rows = _extent(_tensors(node.args[-2])[0]).shape[0]
+            stacks = _tensors(node)[len(_tensors(node.args[1])) if control_flow is HigherOrderOp.SCAN else 0 :]
+            return regions[0] * rows + [Work(Kind.OP, 2 * _extent(stack).bytes) for stack in stacks]
         return regions[0] + [_SYNC] + regions[1] if control_flow in higher_order_ops.LOOPS else regions[0]
     if op is aten._local_scalar_dense.default:
         return [_SYNC for tensor in _tensors(node.args) if tensor.dtype != torch.float64 or not tensor.is_cpu]

@@ -37,7 +37,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """Stands for a value that only eager calls can use: a sparse or conjugated tensor, a generator, any other object."""
+    """Stands for a value that only eager calls can use: a sparse or conjugated tensor, a generator, or any object."""
 
     name: str
 

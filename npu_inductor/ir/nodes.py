@@ -218,12 +218,18 @@ class While(LoopStep):
 
 @dataclass(frozen=True, eq=False)
 class For(LoopStep):
-    """Runs `body` with `index` at 0, 1, and so on up to `count`."""
+    """Runs `body` with `index` at 0, 1, and so on up to `count`.
+
+    The `results` get their first values from the trips, in parts. It counts as a writer of those itself, so that no
+    pass takes a step of the body to define one.
+    """
 
     index: Symbol
     count: Size
     body: Region
     origin: Origin
+    results: tuple[Buffer, ...] = ()
+    is_generated = True
 
     @cached_property
     def regions(self) -> tuple[Region, ...]:
@@ -238,7 +244,7 @@ class For(LoopStep):
 
     @cached_property
     def own_writes(self) -> Resources:
-        return frozenset([self.index])
+        return frozenset([self.index, *self.results])
 
 
 class ReferenceValue(NamedTuple):

@@ -1,6 +1,6 @@
 """Lists the work of one call of a program, for the target's cost model, and captures a program that is launch-bound.
 
-The dearer side of each branch counts, and one trip of each loop.
+The dearer side of each branch counts, and one trip of each `While`.
 """
 
 import itertools
@@ -88,7 +88,7 @@ class _Walk:
             case nodes.While():
                 return self.region(step.test) + self.reading(step.predicate) + self.region(step.body)
             case nodes.For():
-                return self.region(step.body)
+                return self.region(step.body) * sizes.hint(step.count)
             case nodes.Assert():
                 return []
         moved, flops = _generated(step)

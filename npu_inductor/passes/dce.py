@@ -51,4 +51,7 @@ def _sweep_loop(loop: nodes.LoopStep, live: set[Resource]) -> nodes.LoopStep:
         known = len(live)
         regions = [_sweep(inner, live) for inner in reversed(loop.regions)]
         if len(live) == known:
-            return loop.with_regions(*reversed(regions))
+            break
+    if isinstance(loop, nodes.For):
+        loop = replace(loop, results=tuple(buffer for buffer in loop.results if buffer in live))
+    return loop.with_regions(*reversed(regions))

@@ -22,7 +22,7 @@ class Executable(LoadedPlan):
 def with_restrided_inputs(executable: Executable) -> Function:
     """Wraps the plan's boxed function, so that it takes inputs of any layout, as a backward must.
 
-    No guard checks what hooks make of saved tensors, nor gradients, which may be zero, negated or conjugated by a flag alone.
+    No guard checks what hooks make of saved tensors, nor gradients, which a flag may zero, negate or conjugate.
     """
     writer, inputs = PlanWriter(executable), executable.plan.inputs
     addressed = def_use.addressed(executable.plan) - set(executable.plan.mutated)

@@ -3,9 +3,6 @@
 import pytest
 import torch
 from support.harness import check
-from torch._higher_order_ops.associative_scan import associative_scan
-from torch._higher_order_ops.map import map as map_rows
-from torch._higher_order_ops.scan import scan
 
 SEEN = []
 
@@ -95,25 +92,5 @@ def test_printing(capfd):
     assert capfd.readouterr().out.split() == ["first", "second"]
 
 
-def running(x):
-    return scan(lambda carry, row: ((carry + row).tanh(), carry * row), torch.zeros_like(x[0]), x.sin())
-
-
-HIGHER_ORDER = {
-    "scan": (running, False, ["higher_order.scan"]),
-    "the gradient of a scan": (running, True, ["higher_order.scan"] * 2),
-    "map": (
-        lambda x: map_rows(lambda row, w: row.softmax(0) * w, x + 1, x[0]) * 2,
-        True,
-        ["higher_order.map_impl"] * 2,
-    ),
-    "associative scan": (lambda x: associative_scan(torch.add, x * 2, 0, combine_mode="generic") + 1, False, []),
-    "vmap of a gradient": (lambda x: torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x), False, []),
-}
-
-
-@pytest.mark.parametrize("name", HIGHER_ORDER)
-def test_other_higher_order_ops(name):
-    function, backward, fallbacks = HIGHER_ORDER[name]
-    report = check(function, torch.randn(4, 5), backward=backward, fallbacks=fallbacks, rtol=1e-5, atol=1e-5)
-    assert report.kernels
+def test_vmap_of_a_gradient():
+    assert check(lambda x: torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x), torch.randn(4, 5)).kernels

@@ -88,6 +88,11 @@ class CppEmitter(Emitter):
                 self.names[step] = [name]
                 lines.append(f"NPU_RUN({name}, {', '.join(text.arguments(size))});")
                 continue
+            if isinstance(step, nodes.For):
+                size.indices[step.index] = index = f"trip{len(size.indices)}"
+                body = self._region(step.body, size, called)
+                lines.append(templates.render("cpp/for.j2", index=index, count=size(step.count), body=body).rstrip())
+                continue
             assert isinstance(step, nodes.If | nodes.While), step
             regions = [self._region(inner, size, called) for inner in step.regions]
             predicate = step.predicate

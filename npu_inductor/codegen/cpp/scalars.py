@@ -44,6 +44,7 @@ class Scalars:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         self.names: dict[Scalar, str] = {}
+        self.indices: dict[Scalar, str] = {}  # of the function's own counted loops
 
     def __call__(self, value: Scalar) -> str:
         value = sizes.normal(value)
@@ -56,7 +57,7 @@ class Scalars:
                 return f"({' * '.join(map(self, value.as_ordered_factors()))})"
             if value.is_Pow:
                 return f"({' * '.join([self(value.base)] * int(value.exp))})"
-        return self.names.setdefault(value, f"{self.prefix}{len(self.names)}")
+        return self.indices.get(value) or self.names.setdefault(value, f"{self.prefix}{len(self.names)}")
 
     def term(self, factor: Size, variable: str) -> str:
         return variable if factor == 1 else f"{self(factor)} * {variable}"

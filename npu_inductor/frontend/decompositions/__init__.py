@@ -42,6 +42,11 @@ def find(op: OpOverload) -> Decomposition | None:
     return None if torch.Tag.nondeterministic_seeded in op.tags else torch_api.decomposition(op)
 
 
+@decomposition(aten.detach_copy.default)
+def _detach_copy(x: torch.Tensor) -> object:
+    return x.clone()
+
+
 @decomposition(aten.embedding_dense_backward.default)
 def _embedding_backward(grad: torch.Tensor, rows: torch.Tensor, count: int, padding: int, by_frequency: bool) -> object:
     if by_frequency:

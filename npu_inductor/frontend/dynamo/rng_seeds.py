@@ -7,41 +7,42 @@ from torch import fx
 
 from npu_inductor.frontend import higher_order_ops
 from npu_inductor.frontend.decompositions.rng_ops import draws, ops
-from npu_inductor.frontend.higher_order_ops import LOOPS, HigherOrderOp, all_nodes, graph_modules
+from npu_inductor.frontend.higher_order_ops import BRANCHES, LOOPS, HigherOrderOp, all_nodes, graph_modules, subgraphs
+
+_BY_ROWS = (HigherOrderOp.SCAN, HigherOrderOp.MAP)
 
 
 def _calls(module: fx.GraphModule, *kinds: HigherOrderOp) -> list[fx.Node]:
     return [node for node in module.graph.nodes if higher_order_ops.find(node.target) in kinds]
 
 
-def _subgraphs(module: fx.GraphModule, call: fx.Node) -> list[fx.GraphModule]:
-    held = [getattr(module, str(arg.target)) for arg in call.args if isinstance(arg, fx.Node) and arg.op == "get_attr"]
-    return [graph for graph in held if isinstance(graph, fx.GraphModule)]
-
-
 def draws_in_control_flow(module: fx.GraphModule) -> bool:
-    """Tells whether a cond or loop of an ATen graph draws random numbers, at any depth."""
-    subgraphs = [inner for call in _calls(module, HigherOrderOp.COND, *LOOPS) for inner in _subgraphs(module, call)]
-    return any(draws(node.target, node.args, node.kwargs) for inner in subgraphs for node in all_nodes(inner))
+    """Tells whether a branch or loop of an ATen graph draws random numbers, at any depth."""
+    inside = [inner for call in _calls(module, *BRANCHES, *LOOPS, *_BY_ROWS) for inner in subgraphs(call)]
+    return any(draws(node.target, node.args, node.kwargs) for inner in inside for node in all_nodes(inner))
 
 
 def pass_seeds(module: fx.GraphModule, example: torch.Tensor) -> None:
-    """Gives each cond of Dynamo's graph a seed as an operand, and each loop one as state that every trip renews."""
+    """Gives each branch of Dynamo's graph a seed, each loop one that every trip renews, and a scan one for each row."""
     for parent in graph_modules(module):
-        for call in _calls(parent, HigherOrderOp.COND, *LOOPS):
-            is_loop = higher_order_ops.find(call.target) in LOOPS
-            position = 2 if is_loop else 3
+        for call in _calls(parent, *BRANCHES, *LOOPS, *_BY_ROWS):
+            kind, graph = higher_order_ops.find(call.target), parent.graph
+            position = len(call.args) - (1 if kind in BRANCHES else 2)
             operands = cast(tuple[fx.Node, ...], call.args[position])
-            with parent.graph.inserting_before(call):
-                seed = parent.graph.call_function(ops.seed.default, (example.device,))
+            with graph.inserting_before(call):
+                if kind in _BY_ROWS:
+                    rows = graph.call_method("size", (operands[0], 0))
+                    seed = graph.call_function(torch.randint, (2**62, (rows,)), {"device": example.device})
+                else:
+                    seed = graph.call_function(ops.seed.default, (example.device,))
             call.update_arg(position, (*operands, seed))
-            subgraphs = _subgraphs(parent, call)
-            for subgraph in subgraphs:
-                _take_seed(subgraph.graph, len(operands), example)
-            if is_loop:
-                _return_seed(subgraphs[1].graph, example)
-    for graph in graph_modules(module):
-        graph.recompile()
+            state = cast(tuple[fx.Node, ...], call.args[1]) if kind is HigherOrderOp.SCAN else ()
+            for subgraph in (inside := subgraphs(call)):
+                _take_seed(subgraph.graph, len(state) + len(operands), example)
+            if kind in LOOPS:
+                _return_seed(inside[1].graph, example)
+    for edited in graph_modules(module):
+        edited.recompile()
 
 
 def _take_seed(graph: fx.Graph, position: int, example: torch.Tensor) -> None:

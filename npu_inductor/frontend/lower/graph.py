@@ -176,7 +176,7 @@ class GraphLowering:
         if isinstance(traced, torch_api.SYMBOLIC) or (isinstance(traced, int | float) and _only_describes(op)):
             with contextlib.suppress(Unsupported):  # it depends on data, so the op must run
                 return self.scope.convert(traced)
-        if control_flow := higher_order_ops.find(op):
+        if (control_flow := higher_order_ops.find(op)) and higher_order.takes(control_flow, args, traced):
             return higher_order.HANDLERS[control_flow](self, traced, *args, **kwargs)
         traced_args, traced_kwargs = _traced((node.args, node.kwargs))
         call = tensors.Application(op, args, kwargs, traced_args, traced_kwargs, traced)

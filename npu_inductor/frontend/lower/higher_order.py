@@ -1,4 +1,4 @@
-"""Lowers `cond` and `while_loop`, in all the forms in which they arrive, to `If` and `While`."""
+"""Lowers torch's control flow, in all the forms in which it arrives, to `Switch`, `If`, `While` and `For`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,13 +8,15 @@ import torch
 from torch.fx import GraphModule
 
 from npu_inductor.frontend.dynamo import torch_api
-from npu_inductor.frontend.higher_order_ops import HigherOrderOp
+from npu_inductor.frontend.higher_order_ops import COUNTED_LOOPS, HigherOrderOp
 from npu_inductor.frontend.lower import tensors
 from npu_inductor.frontend.lower.builder import Builder, Layout
 from npu_inductor.frontend.lower.dispatch import Dispatcher
 from npu_inductor.frontend.lower.symbols import SymbolScope
+from npu_inductor.frontend.lowerings.contractions import DESCRIPTIONS
 from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import Opaque, View
+from npu_inductor.ir.values import where
 from npu_inductor.plan.reasons import Reason
 
 
@@ -38,10 +40,34 @@ def cond(
     otherwise: GraphModule,
     operands: Sequence[object],
 ) -> object:
+    predicate = _predicate(g.b, predicate)
+    results, regions = _sides(g, traced, (then, otherwise), operands)
+    g.b.steps.append(nodes.If(predicate, regions, g.b.origin))
+    return results
+
+
+def switch(
+    g: Subgraphs, traced: object, index: View | sizes.Scalar, sides: Sequence[GraphModule], operands: Sequence[object]
+) -> object:
+    b = g.b
+    if isinstance(index, View):
+        index = View(index.buffer, index.dtype, (), (), index.offset)
+        if not b.is_usable(index):
+            index = g.read_scalar(index, b.symbol())
+    if isinstance(index, View) or sizes.symbols([index]) & b.sources.keys():
+        index = b.copy(b.new(torch.int64, ()), index)
+    results, regions = _sides(g, traced, sides, operands)
+    b.steps.append(nodes.Switch(index, regions, b.origin))
+    return results
+
+
+def _sides(
+    g: Subgraphs, traced: object, modules: Sequence[GraphModule], operands: Sequence[object]
+) -> tuple[object, tuple[nodes.Region, ...]]:
+    """Returns the results of a branch, and its sides, each of which writes them all."""
     b, origin = g.b, g.b.origin
-    predicate = _predicate(b, predicate)
     branches = []
-    for module in (then, otherwise):
+    for module in modules:
         with b.region() as steps:
             branches.append((steps, g.inline(module, operands)))
     b.origin = origin
@@ -58,8 +84,7 @@ def cond(
                     _assign(b, result, value)
             steps += tail
         results.append(result)
-    b.steps.append(nodes.If(predicate, tuple(tuple(steps) for steps, _ in branches), origin))
-    return tuple(results)
+    return tuple(results), tuple(tuple(steps) for steps, _ in branches)
 
 
 def _merged(g: Subgraphs, wanted: object, values: list[object]) -> tuple[object, list[tuple[sizes.Symbol, int | None]]]:
@@ -113,10 +138,7 @@ def while_loop(
     with b.region() as body_steps, b.drawing():
         updates = g.inline(body, [*current(), *extra], rebound=len(carried))
         b.origin = origin
-        # A new value may be a view of the old state, so read all before any is overwritten. Fusion drops the copies.
-        staged = [b.opaque() if isinstance(held, Opaque) else _storage(b, _layout(held)) for held in state]
-        for destination, source in [*zip(staged, updates), *zip(state, staged)]:
-            _assign(b, destination, source)
+        _update(b, state, updates)
 
     if not stack:
         b.steps.append(nodes.While(tuple(test_steps), predicate, tuple(body_steps), origin))
@@ -135,12 +157,88 @@ def while_loop(
     return tuple(buffer.whole for _, buffer in history)
 
 
+def _update(b: Builder, state: Sequence[View | Opaque], updates: Sequence[object]) -> None:
+    # A new value may be a view of the old state, so read all before any is overwritten. Fusion drops the copies.
+    staged = [b.opaque() if isinstance(held, Opaque) else _storage(b, _layout(held)) for held in state]
+    for destination, source in [*zip(staged, updates), *zip(state, staged)]:
+        _assign(b, destination, source)
+
+
+def scan(
+    g: Subgraphs, traced: Any, body: GraphModule, start: Sequence[View], xs: Sequence[View], extra: Sequence[object]
+) -> object:
+    """Lowers a counted loop over rows. It reads them in place, and writes each trip's results into their stacks."""
+    b, origin, count = g.b, g.b.origin, xs[0].shape[0]
+    index = b.symbol(int, 0, sizes.bounds(count)[1] - 1, hint=0)
+    state = [_storage(b, _layout(value)) for value in start]
+    stacks = [None if part is None else _storage(b, tensors.layout(g.scope, part)) for part in traced[len(state) :]]
+    # Where only kernels read the state, the first trip takes it from where it is, which spares a launch.
+    selects = sizes.known_le(1, count) and all(map(b.is_usable, start)) and not _has_calls(body)
+    for held, value in zip(state, start if not selects else ()):
+        _assign(b, held, value)
+
+    def current(held: View, first: View) -> View:
+        with b.loop(held.shape) as at:
+            at.store(now := b.like(held), where(at.position(offset=index) < 1, at.load(first), at.load(held)))
+        return now
+
+    with b.region() as steps, b.drawing():
+        carried = [*map(current, state, start)] if selects else state
+        updates = g.inline(body, [*carried, *(x.select(0, index) for x in xs), *extra])
+        b.origin = origin
+        for stack, row in zip(stacks, updates[len(state) :]):
+            if stack:
+                _assign(b, stack.select(0, index), row)
+        _update(b, state, updates)
+    filled = tuple(view.buffer for view in (*(state if selects else ()), *stacks) if view)
+    b.steps.append(nodes.For(index, count, tuple(steps), origin, filled))
+    return (*state, *stacks)
+
+
+def _has_calls(module: GraphModule) -> bool:
+    return any(node.op == "get_attr" or str(node.target) in DESCRIPTIONS for node in module.graph.nodes)
+
+
+def associative_scan(
+    g: Subgraphs, traced: Any, combiner: GraphModule, xs: Sequence[View], extra: Sequence[object]
+) -> object:
+    """Lowers a scan whose trips may be regrouped, row by row."""
+    b, origin, count = g.b, g.b.origin, xs[0].shape[0]
+    index = b.symbol(int, 0, sizes.bounds(count)[1] - 2, hint=0)
+    stacks = [_storage(b, tensors.layout(g.scope, part)) for part in traced]
+    state = [b.like(stack.select(0, 0)) for stack in stacks]
+    for stack, held, x in zip(stacks, state, xs):
+        _assign(b, stack.select(0, 0), x.select(0, 0))
+        _assign(b, held, x.select(0, 0))
+    with b.region() as steps:
+        updates = g.inline(combiner, [*state, *(x.select(0, index + 1) for x in xs), *extra])
+        b.origin = origin
+        for stack, row in zip(stacks, updates):
+            _assign(b, stack.select(0, index + 1), row)
+        _update(b, state, updates)
+    b.steps.append(nodes.For(index, sizes.normal(count - 1), tuple(steps), origin))
+    return tuple(stacks)
+
+
+def takes(op: HigherOrderOp, args: Sequence[Any], traced: object) -> bool:
+    """Tells whether the op has a lowering for these arguments. A counted loop needs rows that kernels can address."""
+    if op not in COUNTED_LOOPS:
+        return True
+    results = [part for part in tensors.leaves(traced) if part is not None]
+    walked = tensors.leaves(args[1:-1])
+    return bool(args[-2]) and all(isinstance(x, View) for x in walked) and all(map(tensors.is_plain, results))
+
+
 def invoke_subgraph(g: Subgraphs, traced: object, module: GraphModule, identifier: object, *operands: object) -> object:
     return g.inline(module, operands)
 
 
 HANDLERS: dict[HigherOrderOp, Callable[..., Any]] = {
     HigherOrderOp.COND: cond,
+    HigherOrderOp.SWITCH: switch,
+    HigherOrderOp.SCAN: scan,
+    HigherOrderOp.MAP: lambda g, traced, body, xs, extra: scan(g, traced, body, (), xs, extra),
+    HigherOrderOp.ASSOCIATIVE_SCAN: associative_scan,
     HigherOrderOp.WHILE_LOOP: while_loop,
     HigherOrderOp.WHILE_LOOP_STACK_OUTPUT: functools.partial(while_loop, stack=True),
     HigherOrderOp.INVOKE_SUBGRAPH: invoke_subgraph,

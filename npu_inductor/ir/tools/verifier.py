@@ -48,7 +48,7 @@ def _region(program: nodes.Program, region: nodes.Region, defined: set[nodes.Res
             case nodes.While():
                 yield from _region(program, step.body, set(defined))
             case nodes.For():  # the trips fill its results, which have no elements if there are none
-                defined.add(step.index)
+                defined |= step.own_writes
                 yield from _region(program, step.body, defined)
             case Matmul(a=a, b=b, out=out, packed=False) if (a.rank, min(b.rank, 3), out.rank) != (3, 3, 3):
                 yield "a matmul has an operand of the wrong rank"
