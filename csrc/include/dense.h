@@ -8,7 +8,7 @@
 
 namespace npu {
 
-enum class Element : i64 { kF32, kBF16, kF16 };
+enum class Element : i64 { kF32, kBF16, kF16, kI8, kU8 };  // the integers only where a struct says so
 
 // Receives rows [m0, m1) and columns [n0, n1) of a finished product: element (m, n) is tile[(m - m0) * ld + n - n0].
 // Each element arrives exactly once, on any thread. n0 and ld are multiples of 16, and each row of the tile is
@@ -41,6 +41,59 @@ struct Matmul {
   const void* closure;  // with no epilogue: where C goes, as contiguous fp32 [batch, m, n]
   Touched touched[2];
 };
+
+// The same for integers: A is kI8 or kU8, B is kI8 and never packed, and C and the epilogue's tile hold int32.
+typedef Matmul IntegerMatmul;
+
+// Where a position along k or n lies in memory, in bits: `first`, plus each digit of the position times its stride.
+struct BitAxis {
+  i64 first;
+  struct {
+    i64 size, stride;
+  } digits[4];  // least significant first, and then zeros
+};
+
+// A number of any element type for each group of a quantised matrix. With no data it changes nothing.
+struct Factor {
+  const void* data;
+  Element element;
+  i64 k_group, n_group;  // the size of a group
+  i64 batch, k_stride, n_stride;
+};
+
+// C[batch, m, n] = sum over k of A[batch, m, k] * ((code[batch, k, n] + bias - zero) * scale + offset)
+// Weights that are not finite, or past 2^111, may count as NaN.
+struct QuantisedMatmul {
+  Element element;  // of A
+  i64 batch, m, n, k;
+  const void* a;
+  i64 a_batch, a_m, a_k;
+  const void* codes;
+  i64 codes_batch;  // in bytes
+  BitAxis along_k, along_n;
+  i64 bias;
+  Factor zero, scale, offset;
+  // The types that the difference, the product and the sum go through. Only the first may be an integer, which wraps.
+  // kF16 takes a value to 11 bits, whatever its exponent.
+  Element rounding[3];
+  Epilogue epilogue;
+  const void* closure;
+  Touched touched[2];
+};
+
+enum class Code { kI8, kU8, kI4, kU4 };
+
+// How much of the formula a quantised matrix needs.
+enum class Formula {
+  kCode,       // the code alone
+  kBF16Scale,  // code * scale, rounded to bf16, where the scale is a bf16
+  kUnrounded,
+  kRoundedOnce,  // at the end, to rounding[2]
+  kWhole,
+};
+
+// quantised_matmul.cpp. A program builds only the instances that it calls.
+template <Code, Formula> void npu_quantised_matmul(Context& ctx, const QuantisedMatmul& problem);
 
 // A 2-d convolution of fp32 images whose channel stride is 1. The epilogue sees batch 0, m = the flat index of
 // (image, output row, output column), and n = the output channel.
@@ -104,6 +157,7 @@ struct AttentionGradients {
 
 extern "C" {
 void npu_matmul(Context& ctx, const Matmul& problem);            // matmul.cpp
+void npu_integer_matmul(Context& ctx, const IntegerMatmul& problem);  // integer_matmul.cpp
 void npu_convolution(Context& ctx, const Convolution& problem);  // convolution.cpp
 void npu_attention(Context& ctx, const Attention& problem);      // attention.cpp
 // `problem.out` and `problem.logsumexp` hold what the forward wrote.

@@ -30,7 +30,7 @@ constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
 constexpr i64 most(i64 a, i64 b) { return a > b ? a : b; }
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
-constexpr i64 size_of(Element element) { return element == Element::kF32 ? 4 : 2; }
+constexpr i64 size_of(Element element) { return element == Element::kF32 ? 4 : element < Element::kI8 ? 2 : 1; }
 
 // A row length of an odd number of strips, so that rows fall into different cache sets.
 constexpr i64 spread_out(i64 words) { return round_up(words, kStrip) | kStrip; }
@@ -396,7 +396,8 @@ struct Sink {
   }
 };
 
-// How a [batch, m, n] result is cut into blocks, each of which one thread finishes.
+// How a [batch, m, n] result is cut into blocks, each of which one thread finishes. Columns are cut at multiples
+// of `unit`: a narrow one lets a single row divide among many threads.
 struct Blocks {
   i64 rows, columns;  // of a full block
   i64 down = 1, across = 1, count;
@@ -405,14 +406,14 @@ struct Blocks {
     i64 batch, m0, m1, n0, n1;
   };
 
-  Blocks(i64 batch, i64 m, i64 n, i64 most_rows, i64 most_columns, i64 threads)
-      : rows(m), columns(round_up(n, kStrip)), count(batch), m_(m), n_(n) {
+  Blocks(i64 batch, i64 m, i64 n, i64 most_rows, i64 most_columns, i64 threads, i64 unit = kPanel)
+      : rows(m), columns(round_up(n, kStrip)), count(batch), m_(m), n_(n), unit_(unit) {
     if (m <= most_rows && n <= most_columns && threads == 1) return;
     down = ceil_div(m, most_rows);
     across = ceil_div(n, most_columns);
     // A few blocks must divide evenly. Cutting the longer side leaves each thread the least to read, but blocks of
     // whole rows stay whole.
-    const i64 panels = ceil_div(n, kPanel);
+    const i64 panels = ceil_div(n, unit);
     const bool cut_across = n >= m && (across > 1 || down == 1);
     while (count = batch * down * across, count % threads && count < 12 * threads) {
       if (across < panels && (cut_across || m < 2 * kTileRows * (down + 1))) ++across;
@@ -420,18 +421,18 @@ struct Blocks {
       else break;
     }
     rows = ceil_div(m, down);
-    columns = least(columns, ceil_div(panels, across) * kPanel);
+    columns = least(columns, ceil_div(panels, across) * unit);
   }
 
   Block operator[](i64 index) const {
     if (down == 1 && across == 1) return {index, 0, m_, 0, n_};
-    const i64 j = index % across, i = index / across % down, panels = ceil_div(n_, kPanel);
-    return {index / across / down, m_ * i / down, m_ * (i + 1) / down, panels * j / across * kPanel,
-            least(n_, panels * (j + 1) / across * kPanel)};
+    const i64 j = index % across, i = index / across % down, panels = ceil_div(n_, unit_);
+    return {index / across / down, m_ * i / down, m_ * (i + 1) / down, panels * j / across * unit_,
+            least(n_, panels * (j + 1) / across * unit_)};
   }
 
  private:
-  i64 m_, n_;
+  i64 m_, n_, unit_;
 };
 
 // The panel from row k0 and column n0 on of a packed matrix that is `words` deep, each of `size` bytes.

@@ -10,7 +10,18 @@ import torch
 from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
 
 from npu_inductor.emulator.device import machine, shim, stacks, streams
-from npu_inductor.emulator.ops import attention, autocast, casts, dropout, eager, matmul, norms, recurrent, vendor_ops
+from npu_inductor.emulator.ops import (
+    attention,
+    autocast,
+    casts,
+    dropout,
+    eager,
+    matmul,
+    norms,
+    quantised,
+    recurrent,
+    vendor_ops,
+)
 from npu_inductor.emulator.ops.vendor_library import VendorLibrary
 from npu_inductor.emulator.torch_npu import modules, npu
 from npu_inductor.errors import DeviceError
@@ -50,7 +61,7 @@ def _play(wanted: machine.Machine) -> None:
         if _vendor_libraries:
             _vendor_libraries.popitem()[1].withdraw()
         library = _vendor_libraries[wanted.stack] = VendorLibrary()
-        for operators in (attention, casts, dropout, matmul):
+        for operators in (attention, casts, dropout, matmul, quantised):
             operators.register(library, wanted.stack)
     modules.bind(wanted)
 

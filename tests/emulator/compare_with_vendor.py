@@ -19,6 +19,7 @@ from npu_inductor.emulator.device.stacks import STACKS
 DECLARATIONS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 ATTENTION = [f"npu_fusion_attention{suffix}" for suffix in ("", "_grad", "_v3", "_grad_v3")]
 OPERATORS = [*ATTENTION, "_npu_dtype_cast", "_npu_dtype_cast_backward", "_npu_dropout", "npu_dropout_backward"]
+OPERATORS += ["npu_weight_quant_batchmatmul", "npu_quant_matmul", "npu_convert_weight_to_int4pack"]
 # torch would decompose these, so a kernel of the device's own changes what is traced.
 COMPOSITES = ["to.dtype", "dropout", "dropout_", "matmul", "linear", "scaled_dot_product_attention"]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from npu_inductor.codegen.cpp import quantised
 from npu_inductor.codegen.cpp.forms import Body, Form
 from npu_inductor.codegen.cpp.scalars import literal
 from npu_inductor.codegen.cpp.schedules.nest import NestBuilder
@@ -20,6 +21,7 @@ from npu_inductor.ir.contractions import (
     Convolution,
     Matmul,
     Product,
+    QuantisedMatmul,
 )
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel
@@ -33,6 +35,12 @@ class Routine(NamedTuple):
     file: str
     users: tuple[str, ...] = ()  # the torch functions that may come down to it
 
+    @property
+    def instance(self) -> str:
+        """Gives the line that makes its file define the function, if that is a template."""
+        line = f"namespace npu {{ template void {self.function}(Context&, const {self.problem}&); }}\n"
+        return line if self.function.endswith(">") else ""
+
 
 ROUTINES: dict[type[Contraction], Routine] = {
     Matmul: Routine("npu_matmul", "Matmul", "matmul.cpp", ("linear", "addmm", "mm", "bmm")),
@@ -43,7 +51,20 @@ ROUTINES: dict[type[Contraction], Routine] = {
     AttentionBackward: Routine("npu_attention_backward", "Attention", "attention.cpp"),
 }
 _ELEMENTS = {torch.float32: "Element::kF32", torch.bfloat16: "Element::kBF16", torch.float16: "Element::kF16"}
+_ELEMENTS |= {torch.int8: "Element::kI8", torch.uint8: "Element::kU8"}
 _IN_TILE = "tile + (m - top) * ld + ({} - left)"
+
+
+def routine_of(step: Contraction) -> Routine:
+    if isinstance(step, QuantisedMatmul):
+        return Routine(f"npu_quantised_matmul<{quantised.variant(step)}>", "QuantisedMatmul", "quantised_matmul.cpp")
+    if isinstance(step, Matmul) and not step.a.dtype.is_floating_point:
+        return Routine("npu_integer_matmul", "IntegerMatmul", "integer_matmul.cpp")
+    return ROUTINES[type(step)]
+
+
+def _braced(*fields: str) -> str:
+    return f"{{{', '.join(fields)}}}"
 
 
 class Epilogue(NamedTuple):
@@ -83,7 +104,7 @@ class CallWriter:
             assert isinstance(step, Product)
             epilogue = self._epilogue(step)
             problem = self._convolution(step) if isinstance(step, Convolution) else self._matmul(step)
-        return RoutineCall(ROUTINES[type(step)], problem, epilogue, gradients)
+        return RoutineCall(routine_of(step), problem, epilogue, gradients)
 
     def _sizes(self, *values: sizes.Scalar) -> str:
         return ", ".join(map(self.text.size, values))
@@ -92,13 +113,27 @@ class CallWriter:
         return self.text.address(Access(view.buffer, view.dtype, Index((), view.offset)))
 
     def _matmul(self, step: Product) -> list[str]:
-        a, b = step.a, step.b
+        a = step.a
         return [
             f"{_ELEMENTS[a.dtype]}, {self._sizes(*step.out.shape, a.shape[2])}",
             f"{self._pointer(a)}, {self._sizes(*a.strides)}",
-            f"{self._pointer(b)}, {self._sizes(*(0, 0, 0, 1) if step.packed else (*b.strides, 0))}",
+            *(self._quantised(step) if isinstance(step, QuantisedMatmul) else [self._right(step)]),
             self._destination(step),
         ]
+
+    def _right(self, step: Product) -> str:
+        return f"{self._pointer(step.b)}, {self._sizes(*(0, 0, 0, 1) if step.packed else (*step.b.strides, 0))}"
+
+    def _quantised(self, step: QuantisedMatmul) -> list[str]:
+        words = step.b
+        lines = [f"{self._pointer(words)}, {self._sizes(words.index.strides[0] * words.dtype.itemsize)}"]
+        for first, digits in quantised.bit_axes(step):
+            lines.append(_braced(str(first), _braced(*(_braced(self._sizes(*digit)) for digit in digits))))
+        lines.append(str(step.codes.bias))
+        for view in (step.zero, step.scale, step.offset):
+            layout = view and (self._pointer(view), _ELEMENTS[view.dtype], self._sizes(*quantised.groups(step, view)))
+            lines.append(_braced(*layout or ()))
+        return [*lines, _braced(*(_ELEMENTS[dtype] for dtype in quantised.rounding(step)))]
 
     def _convolution(self, step: Convolution) -> list[str]:
         x, out = step.a.permute(CHANNELS_LAST), step.out.permute(CHANNELS_LAST)
@@ -156,6 +191,7 @@ class CallWriter:
             return None
         product, axis = step.matrix, kernel.rank - 1
         (load,) = (load for load in kernel.loads if load.access.buffer is product.buffer)
-        self.text.provided[load] = f"load({_IN_TILE})".format
+        as_stored = "" if product.dtype.is_floating_point else "(const i32*)"
+        self.text.provided[load] = f"load({as_stored}{_IN_TILE})".format
         body = NestBuilder(self.text, self.lanes).whole_body()
         return Epilogue(self.text.size(product.shape[1]), self.text.coordinates(range(axis)), body)

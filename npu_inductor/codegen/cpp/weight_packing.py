@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from npu_inductor.ir import dependence, sizes
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import CHANNELS_LAST, Convolution, Product
+from npu_inductor.ir.contractions import CHANNELS_LAST, Convolution, Product, QuantisedMatmul
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Region, Step
@@ -49,17 +49,25 @@ def pack_weights(program: Program, context: Context) -> Program:
     packed: dict[object, View] = {}
 
     def with_packed(step: Step) -> Region:
-        if not isinstance(step, Product):
+        if not isinstance(step, Product) or isinstance(step, QuantisedMatmul):
             return (step,)
         weight, name = step.b, f"{step.b.buffer.name}_packed{len(packed)}"
         is_known = weight.buffer in fixed and not sizes.symbols((*weight.shape, *weight.strides, weight.offset))
-        if is_known and (isinstance(step, Convolution) or weight.shape[0] == 1):
+        is_float = weight.dtype.is_floating_point  # integers need only run along k
+        if (
+            is_known
+            and (isinstance(step, Convolution) or weight.shape[0] == 1)
+            and (is_float or weight.strides[1] != 1)
+        ):
             if weight not in packed:
                 value = Interpreter(constants).view(weight)
-                value = pack_convolution(value) if isinstance(step, Convolution) else pack(value[0])
+                if isinstance(step, Convolution):
+                    value = pack_convolution(value)
+                else:
+                    value = pack(value[0]) if is_float else value.mT.contiguous().mT
                 packed[weight] = Buffer(name, value.dtype, tuple(value.shape), value.stride(), value.device).whole
                 constants[packed[weight].buffer] = value
-            return (replace(step, b=packed[weight], packed=True),)
+            return (replace(step, b=packed[weight], packed=is_float),)
         if isinstance(step, Convolution):
             packed[step], kernels = _pack_at_each_call(step, name)
             return (*kernels, replace(step, b=packed[step], packed=True))

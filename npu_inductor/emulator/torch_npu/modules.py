@@ -17,6 +17,7 @@ from npu_inductor.emulator.torch_npu import conditional_nodes, format_cast, npu,
 
 _global_npu_backend: dict[str, Callable[..., registry.CompiledFn]] = {}
 _EXPOSED_OPS = ("_npu_dropout", *(f"npu_fusion_attention{suffix}" for suffix in ("", "_grad", "_v3", "_grad_v3")))
+_EXPOSED_OPS += ("npu_weight_quant_batchmatmul", "npu_quant_matmul", "npu_convert_weight_to_int4pack")
 _NODES_MODULE = "torch_npu.npu._npugraph_conditional_nodes"
 _NODE_CALLS = {
     name: vars(graphs.NPUGraph)[name]

@@ -1,0 +1,456 @@
+// Matmul by a quantised matrix. One row multiplies the weights as they are dequantised, in registers. More rows share
+// a dequantised block that stays in cache, and go through the fp32 microkernel.
+namespace npu {
+namespace {
+
+typedef simd::Reg<i32> Integers;
+
+constexpr bool is_nibble(Code code) { return code == Code::kI4 || code == Code::kU4; }
+
+// A vector holds a table of all 16 values of a nibble, and one instruction looks them up.
+constexpr bool has_table(Code code) { return is_nibble(code) && W == 16; }
+
+NPU_INLINE Floats look_up(Floats table, Integers index) {
+  Floats out{};
+#ifdef NPU_AVX512
+  asm("vpermps %2, %1, %0" : "=v"(out.reg) : "v"(index), "v"(table.reg));
+#endif
+  return out;
+}
+
+NPU_INLINE Floats to_floats(Integers x) { return {__builtin_convertvector(x, simd::Reg<f32>)}; }
+
+// A nibble comes with other bits above it. A signed one is given as 8 more than it is, which the zero point undoes.
+template <Code C>
+NPU_INLINE Floats code_value(Integers raw) {
+  return to_floats(is_nibble(C) ? (raw & 15) ^ (C == Code::kI4 ? 8 : 0) : raw);
+}
+
+inline i64 bit_of(const BitAxis& axis, i64 position) {
+  i64 bit = axis.first;
+  int digit = 0;
+  for (; digit < 3 && axis.digits[digit + 1].size; ++digit) {
+    bit += position % axis.digits[digit].size * axis.digits[digit].stride;
+    position /= axis.digits[digit].size;
+  }
+  return bit + position * axis.digits[digit].stride;
+}
+
+inline bool is_multiple(const BitAxis& axis, i64 bits) {
+  i64 all = axis.first;
+  for (const auto& digit : axis.digits) all |= digit.stride;
+  return all % bits == 0;
+}
+
+// How the W codes of a vector lie in memory.
+enum class Run {
+  kBytes,         // one in each byte. Where in it depends on the vector's place along the run.
+  kNibbles,       // two in each byte, in either order
+  kBytesAcross,   // one in each byte. Where in it depends on the other coordinate.
+  kWordsAcross,   // the same in 32-bit words
+  kScattered,
+};
+
+inline Run run_along(const BitAxis& axis, const BitAxis& other) {
+  const auto runs = [&](int digit, i64 stride, i64 length) {
+    const auto& own = axis.digits[digit];
+    return own.stride == stride && (own.size % length == 0 || !axis.digits[digit + 1].size);
+  };
+  if (is_multiple(other, 8)) {
+    if (runs(0, 8, W)) return Run::kBytes;
+    const bool high_first = axis.first == 4 && axis.digits[0].size == 2 && axis.digits[0].stride == -4;
+    const bool whole_bytes = (axis.digits[1].stride | axis.digits[2].stride | axis.digits[3].stride) % 8 == 0;
+    if (whole_bytes && (high_first ? runs(1, 8, W / 2) : axis.first == 0 && runs(0, 4, W))) return Run::kNibbles;
+  } else if (is_multiple(axis, 8) && runs(0, 8, W)) {
+    return Run::kBytesAcross;
+  } else if (is_multiple(axis, 32) && runs(0, 32, W)) {
+    return Run::kWordsAcross;
+  }
+  return Run::kScattered;
+}
+
+struct Place {
+  i64 byte;
+  i32 shift;
+};
+
+inline Place place_of(i64 bit, i64 word_bits = 8) { return {(bit & -word_bits) / 8, i32(bit & (word_bits - 1))}; }
+
+// The shifts that bring each code of a vector to the bottom of its lane.
+template <Run R>
+NPU_INLINE Integers shifts_for(const i32& shift) {
+  return R == Run::kNibbles ? (iota(0, 4).reg & 31) ^ shift : splat(shift).reg;
+}
+
+struct EachEightTimes {
+  static constexpr int at(int i, int) { return i / 8; }
+};
+
+template <Code C, Run R>
+NPU_INLINE Integers read_codes(const char* at, Integers shifts) {
+  using namespace simd;
+  if constexpr (C == Code::kI8) return load(reinterpret_cast<const i8*>(at)).reg;
+  else if constexpr (C == Code::kU8) return load(reinterpret_cast<const u8*>(at)).reg;
+  else if constexpr (R == Run::kWordsAcross) return read<Integers>(at) >> shifts;
+  else if constexpr (R != Run::kNibbles) return load(reinterpret_cast<const u8*>(at)).reg >> shifts;
+  else if constexpr (W == 4) return splat(i32(read<u16>(at))).reg >> shifts;
+  else if constexpr (W == 8) return splat(read<i32>(at)).reg >> shifts;
+  else return (Integers)shuffle<EachEightTimes, i32>(splat(read<i64>(at)).low, Reg<i64>{}) >> shifts;
+}
+
+// Reads `count` codes one by one, each some bits further than `bit`.
+template <Code C>
+NPU_OUTLINE Integers gather_codes(const char* codes, i64 bit, const i64* further, i64 count) {
+  Integers out{};
+  for (i64 i = 0; i < count; ++i) {
+    const i64 at = bit + further[i];
+    out[i] = C == Code::kI8 ? i8(codes[at >> 3]) : u8(codes[at >> 3]) >> (at & 7);
+  }
+  return out;
+}
+
+// Rounds to the nearest value with fewer bits, ties to even, in two multiply-adds: x * (2^d + 1) loses x's last d bits.
+struct Rounder {
+  f32 power;
+
+  explicit Rounder(Element to) : power(to == Element::kBF16 ? 0x1p16f : to == Element::kF16 ? 0x1p13f : 0) {}
+  NPU_INLINE Floats operator()(Floats x) const {
+    return multiply_add(x, splat(-power), multiply_add(x, splat(power), x));
+  }
+};
+
+struct Roundings {
+  Rounder difference, product, sum;
+  bool wraps;
+  i32 lowest;
+};
+
+// Turns the codes of a group into weights. Short of kWhole, `offset` has taken in the zero point.
+template <Formula F>
+struct Dequantiser {
+  Floats zero, scale, offset;
+
+  Dequantiser() = default;
+  template <class Fetch>
+  NPU_INLINE Dequantiser(const Fetch& fetch) : zero{}, scale{}, offset{} {
+    if constexpr (F == Formula::kWhole) zero = fetch(0);
+    if constexpr (F != Formula::kCode) scale = fetch(1), offset = fetch(2);
+  }
+
+  NPU_INLINE Floats operator()(Floats code, const Roundings& round) const {
+    if constexpr (F == Formula::kCode) return code;
+    // The rounder's two factors, each times the scale, are exact.
+    if constexpr (F == Formula::kBF16Scale) return multiply_add(code, offset, code * scale);
+    if constexpr (F == Formula::kUnrounded) return multiply_add(code, scale, offset);
+    if constexpr (F == Formula::kRoundedOnce) return round.sum(multiply_add(code, scale, offset));
+    Floats difference = code - zero;
+    if (round.wraps) difference = to_floats(((op_cast<i32>(difference).reg - round.lowest) & 255) + round.lowest);
+    return round.sum(round.product(round.difference(difference) * scale) + offset);
+  }
+};
+
+template <class T>
+NPU_INLINE void stage_factor_as(f32* to, const T* from, const Factor& factor, i64 n0, i64 n1) {
+  if (factor.n_group > 1) {
+    for (i64 n = n0; n < n1; ++n) to[n - n0] = get(from + n / factor.n_group * factor.n_stride);
+    return;
+  }
+  for (i64 n = n0; n < n1; n += W) {
+    const Vec<bool> inside = first_lanes(least(W, n1 - n));
+    const auto values = factor.n_stride == 1 ? load(from + n, inside)
+                                             : load_strided(from + n * factor.n_stride, factor.n_stride, inside);
+    store(to + n - n0, op_cast<f32>(values));
+  }
+}
+
+// Writes the factor of row k for columns [n0, n1), as fp32.
+NPU_OUTLINE void stage_factor(f32* to, const Factor& factor, f32 neutral, i64 batch, i64 k, i64 n0, i64 n1) {
+  if (!factor.data) {
+    for (i64 n = n0; n < n1; n += W) store(to + n - n0, splat(neutral));
+    return;
+  }
+  const i64 start = batch * factor.batch + k / factor.k_group * factor.k_stride;
+  const auto stage_from = [&](auto* typed) { stage_factor_as(to, typed + start, factor, n0, n1); };
+  if (factor.element == Element::kI8) stage_from(static_cast<const i8*>(factor.data));
+  else if (factor.element == Element::kU8) stage_from(static_cast<const u8*>(factor.data));
+  else with_element(factor.element, factor.data, stage_from);
+}
+
+template <Code C, Formula F>
+class QuantisedMultiplication {
+ public:
+  QuantisedMultiplication(Context& ctx, const QuantisedMatmul& p)
+      : ctx_(ctx), p_(p), group_(p.k),
+        round_{Rounder(p.rounding[0]), Rounder(p.rounding[1]), Rounder(p.rounding[2]), p.rounding[0] >= Element::kI8,
+               p.rounding[0] == Element::kI8 ? -128 : 0} {
+    const Factor* factors[] = {&p.zero, &p.scale, &p.offset};
+    for (const Factor* factor : factors) group_ = factor->data ? least(group_, factor->k_group) : group_;
+    run_ = run_along(p.along_k, p.along_n);
+    along_k_ = (run_ == Run::kBytes || run_ == Run::kNibbles) && (group_ % W == 0 || group_ == p.k);
+    if (!along_k_) run_ = run_along(p.along_n, p.along_k);
+    row_bytes_ = (bit_of(p.along_k, kRowsAhead) - bit_of(p.along_k, 0)) / (8 * kRowsAhead);
+  }
+
+  NPU_OUTLINE void run() {
+    const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
+    const bool few_rows = p_.m <= kFewRows;
+    i64 most_columns = 256, most_depth = kDepth / 2;
+    if (along_k_ && few_rows) most_depth = p_.m == 1 ? 32768 : 1024;
+    // Rows that lie apart are read fastest a few at a time, in long runs.
+    if (!along_k_ && few_rows && row_bytes_ > 128) most_columns = 1024, most_depth = kRowsAhead;
+    // The staged factors stay in cache.
+    most_depth = least(most_depth, round_up(128 * group_, kStrip));
+    depth_ = most_depth == kRowsAhead ? kRowsAhead : even_part(p_.k, most_depth, kStrip);
+    const Blocks blocks(p_.batch, p_.m, p_.n, 256, most_columns, threads, along_k_ && few_rows ? kStrip : kPanel);
+    parallel(ctx_, blocks.count, threads, [&](i64 begin, i64 end) { run_share(blocks, begin, end); });
+  }
+
+ private:
+  static constexpr i64 kFewRows = 12, kRowsAhead = 32, kBytesAhead = 4096;
+  Context& ctx_;
+  const QuantisedMatmul& p_;
+  i64 group_;  // the rows that share all their factors
+  const Roundings round_;
+  Run run_;
+  bool along_k_;  // the direction of a vector of codes
+  i64 row_bytes_, depth_;
+
+  // Rows [k0, k1) of the weights, for the columns [n0, n1) of a block.
+  struct Slice {
+    const char* codes;
+    i64 k0, k1, n0, n1, ld;
+    f32* factors;  // [group, zero or scale or offset, ld]
+    Place* places;  // of each vector along k, or else of each row
+  };
+
+  void run_share(const Blocks& blocks, i64 begin, i64 end) const {
+    const i64 ld = spread_out(round_up(blocks.columns, kPanel)), lda = spread_out(depth_);
+    const i64 c_words = blocks.rows * ld, a_words = round_up(blocks.rows, W) * lda;
+    const i64 b_words = p_.m == 1 ? 0 : 2 * kPanel * lda, factor_words = (depth_ / group_ + 2) * 3 * ld;
+    Scratch scratch(ctx_, (c_words + a_words + b_words + factor_words) * 4 + depth_ * sizeof(Place));
+    if (!scratch.data) return;
+    f32 *const c = reinterpret_cast<f32*>(scratch.data), *const a = c + c_words, *const b = a + a_words;
+    Slice slice{nullptr, 0, 0, 0, 0, ld, b + b_words, reinterpret_cast<Place*>(b + b_words + factor_words)};
+    const Sink sink{p_.epilogue, p_.closure, p_.m, p_.n, p_.touched};
+    const char* staged = nullptr;
+    for (i64 index = begin; index < end; ++index) {
+      const Blocks::Block block = blocks[index];
+      const i64 rows = block.m1 - block.m0;
+      slice.codes = shifted(p_.codes, block.batch * p_.codes_batch), slice.n0 = block.n0, slice.n1 = block.n1;
+      for (slice.k0 = 0; slice.k0 < p_.k; slice.k0 = slice.k1) {
+        slice.k1 = least(p_.k, slice.k0 + depth_);
+        const i64 start = block.batch * p_.a_batch + block.m0 * p_.a_m + slice.k0 * p_.a_k;
+        const char* from = shifted(p_.a, start * size_of(p_.element));
+        // A single row with a single slice is the same for every block.
+        if (from != staged || p_.m > 1 || depth_ < p_.k) {
+          stage(a, lda, p_.element, staged = from, p_.a_m, p_.a_k, rows, slice.k1 - slice.k0);
+          find_places(slice);
+        }
+        const bool in_last_group = slice.k0 > 0 && (slice.k0 - depth_) / group_ == (slice.k1 - 1) / group_;
+        if (F != Formula::kCode && !in_last_group) stage_factors(slice, block.batch);
+        if (along_k_) add_lines(slice, a, lda, rows, b, c);
+        else add_panels(slice, a, lda, rows, b, c);
+      }
+      sink(block.batch, block.m0, block.m1, block.n0, block.n1, c, ld);
+    }
+  }
+
+  void find_places(const Slice& s) const {
+    Place* place = s.places;
+    for (i64 k = s.k0; k < s.k1; k += along_k_ ? W : 1) {
+      *place++ = place_of(bit_of(p_.along_k, k), run_ == Run::kWordsAcross ? 32 : 8);
+    }
+  }
+
+  NPU_OUTLINE void stage_factors(const Slice& s, i64 batch) const {
+    const Floats bias = splat(f32(p_.bias - (C == Code::kI4 ? 8 : 0)));
+    f32* zero = s.factors;
+    for (i64 k = s.k0 / group_ * group_; k < s.k1; k += group_, zero += 3 * s.ld) {
+      f32 *const scale = zero + s.ld, *const offset = scale + s.ld;
+      stage_factor(zero, p_.zero, 0, batch, k, s.n0, s.n1);
+      stage_factor(scale, p_.scale, 1, batch, k, s.n0, s.n1);
+      stage_factor(offset, p_.offset, 0, batch, k, s.n0, s.n1);
+      for (i64 n = 0; n < s.n1 - s.n0; n += W) {
+        const Floats own_scale = load(scale + n);
+        if constexpr (F == Formula::kWhole) {
+          store(zero + n, load(zero + n) - bias);
+        } else if constexpr (F == Formula::kBF16Scale) {
+          store(scale + n, own_scale * splat(0x1p16f + 1));
+          store(offset + n, own_scale * splat(-0x1p16f));
+        } else {
+          store(offset + n, multiply_add(bias - load(zero + n), own_scale, load(offset + n)));
+        }
+      }
+    }
+  }
+
+  // Calls visit(i, k - k0, weights) for each vector along k of the four columns from n on. Any past the block repeat
+  // its last, and lanes past k hold the weight of code 0.
+  template <Run R, class Visit>
+  NPU_INLINE void walk_lines(const Slice& s, i64 n, const Visit& visit) const {
+    const Roundings round = round_;
+    const char* lines[4];
+    NPU_UNROLL for (int i = 0; i < 4; ++i) lines[i] = s.codes + bit_of(p_.along_n, least(n + i, s.n1 - 1)) / 8;
+    // Each step fetches a part of one of four later lines, in turn.
+    const i64 line_bytes = p_.along_n.digits[0].stride / 8;
+    const char* ahead = lines[0] + (line_bytes * 4 < kBytesAhead ? kBytesAhead : 4 * line_bytes);
+    const f32* factors = s.factors + n - s.n0;
+    const i64 depth = s.k1 - s.k0, ld = s.ld;
+    const Place* place = s.places;
+    for (i64 k = 0, end = group_ - s.k0 % group_; k < depth; end += group_, factors += 3 * ld) {
+      Dequantiser<F> dequantise[4];
+      Floats tables[4];
+      NPU_UNROLL for (int i = 0; i < 4; ++i) {
+        dequantise[i] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return splat(factors[which * ld + i]); });
+        if constexpr (has_table(C)) tables[i] = dequantise[i](code_value<C>(iota(0, 1).reg), round);
+      }
+      const auto give = [&](int i, Integers raw) NPU_IN_PLACE {
+        visit(i, k, has_table(C) ? look_up(tables[i], raw) : dequantise[i](code_value<C>(raw), round));
+      };
+      const i64 stop = least(end, depth);
+      for (; k + W <= stop; k += W, ++place) {
+        __builtin_prefetch(ahead + (u64(k) / W & 3) * line_bytes + place->byte, 0, 2);
+        const Integers shifts = shifts_for<R>(place->shift);
+        NPU_UNROLL for (int i = 0; i < 4; ++i) give(i, read_codes<C, R>(lines[i] + place->byte, shifts));
+      }
+      if (__builtin_expect(k < stop, 0)) {
+        i64 bits[W];
+        for (i64 lane = 0; lane < stop - k; ++lane) bits[lane] = bit_of(p_.along_k, s.k0 + k + lane);
+        NPU_UNROLL for (int i = 0; i < 4; ++i) give(i, gather_codes<C>(lines[i], 0, bits, stop - k));
+        k = stop;
+      }
+    }
+  }
+
+  // Calls visit(v, k - k0, weights) for each row of the four vectors of columns from n on. What lies past the block is
+  // of no meaning.
+  template <Run R, class Visit>
+  NPU_INLINE void walk_rows(const Slice& s, i64 n, const Visit& visit) const {
+    const Roundings round = round_;
+    const Floats table = code_value<C>(iota(0, 1).reg);
+    const char* columns[4];
+    Integers shifts[4];
+    i64 bits[4 * W];
+    NPU_UNROLL for (int v = 0; v < 4; ++v) {
+      const Place place = place_of(bit_of(p_.along_n, n + v * W < s.n1 ? n + v * W : n));
+      columns[v] = s.codes + place.byte, shifts[v] = shifts_for<R>(place.shift);
+    }
+    for (i64 i = 0; R == Run::kScattered && i < 4 * W; ++i) bits[i] = bit_of(p_.along_n, least(n + i, s.n1 - 1));
+    const char* ahead = columns[0] + most(kRowsAhead * row_bytes_, kBytesAhead);
+    const f32* factors = s.factors + n - s.n0;
+    const i64 depth = s.k1 - s.k0, ld = s.ld;
+    const Place* places = s.places;
+    for (i64 k = 0, end = group_ - s.k0 % group_; k < depth; end += group_, factors += 3 * ld) {
+      Dequantiser<F> dequantise[4];
+      NPU_UNROLL for (int v = 0; v < 4; ++v) {
+        dequantise[v] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return load(factors + which * ld + v * W); });
+      }
+      for (const i64 stop = least(end, depth); k < stop; ++k) {
+        const Place row = places[k];
+        NPU_UNROLL for (int v = 0; v < (R == Run::kWordsAcross ? 4 : 1); ++v) {
+          __builtin_prefetch(ahead + row.byte + 4 * W * v, 0, 2);
+        }
+        NPU_UNROLL for (int v = 0; v < 4; ++v) {
+          constexpr bool across = R == Run::kBytesAcross || R == Run::kWordsAcross;
+          const Integers raw = R == Run::kScattered
+                                   ? gather_codes<C>(s.codes, 8 * row.byte + row.shift, bits + v * W, W)
+                                   : read_codes<C, R>(columns[v] + row.byte, across ? splat(row.shift).reg : shifts[v]);
+          visit(v, k, dequantise[v](has_table(C) ? look_up(table, raw) : code_value<C>(raw), round));
+        }
+      }
+    }
+  }
+
+  template <Run R>
+  NPU_OUTLINE void dot_lines(const Slice& s, const f32* a, f32* c) const {
+    for (i64 n = s.n0; n < s.n1; n += 4, c += 4) {
+      Floats sums[4] = {};
+      walk_lines<R>(s, n, [&](int i, i64 k, Floats weights) NPU_IN_PLACE {
+        sums[i] = multiply_add(load(a + k), weights, sums[i]);
+      });
+      simd::write(c, s.k0 ? fold_four(sums) + simd::read<Quad>(c) : fold_four(sums));
+    }
+  }
+
+  template <Run R>
+  NPU_OUTLINE void write_lines(const Slice& s, i64 n0, i64 n1, f32* to, i64 ld) const {
+    for (i64 n = n0; n < n1; n += 4, to += 4 * ld) {
+      walk_lines<R>(s, n, [&](int i, i64 k, Floats weights) NPU_IN_PLACE { store(to + i * ld + k, weights); });
+    }
+  }
+
+  // With one row, adds its product to `to`. With more, writes the weights there, as a part of a panel.
+  template <Run R>
+  NPU_OUTLINE void use_rows(const Slice& s, i64 n, const f32* a, f32* to) const {
+    if (p_.m > 1) {
+      return walk_rows<R>(s, n, [&](int v, i64 k, Floats weights) NPU_IN_PLACE {
+        store(to + k * kPanel + v * W, weights);
+      });
+    }
+    Floats sums[4] = {};
+    walk_rows<R>(s, n, [&](int v, i64 k, Floats weights) NPU_IN_PLACE {
+      sums[v] = multiply_add(splat(a[k]), weights, sums[v]);
+    });
+    NPU_UNROLL for (int v = 0; v < 4; ++v) store(to + v * W, s.k0 ? sums[v] + load(to + v * W) : sums[v]);
+  }
+
+  // Whole bytes lie in one way only, so they need no other instance.
+  static constexpr Run if_nibbles(Run run) { return is_nibble(C) ? run : Run::kBytes; }
+
+  void add_lines(const Slice& s, const f32* a, i64 lda, i64 rows, f32* b, f32* c) const {
+    constexpr Run kNibbles = if_nibbles(Run::kNibbles);
+    if (p_.m == 1) return run_ == Run::kBytes ? dot_lines<Run::kBytes>(s, a, c) : dot_lines<kNibbles>(s, a, c);
+    const i64 depth = s.k1 - s.k0, step = p_.m <= kFewRows ? 4 : kStrip;
+    f32* const panel = b + kPanel * lda;
+    for (i64 n = s.n0; n < s.n1; n += step) {
+      const i64 end = least(n + step, s.n1), column = n - s.n0, first = column / kPanel * kPanel;
+      run_ == Run::kBytes ? write_lines<Run::kBytes>(s, n, end, b, lda) : write_lines<kNibbles>(s, n, end, b, lda);
+      if (p_.m <= kFewRows) {
+        multiply_rows(a, lda, rows, b, lda, end - n, depth, c + column, s.ld, s.k0 > 0);
+        continue;
+      }
+      stage_as(panel + column - first, kPanel, b, 1, lda, depth, end - n);
+      if (end == s.n1 || column + step == first + kPanel) multiply_panel(s, a, lda, rows, panel, c, first);
+    }
+  }
+
+  void add_panels(const Slice& s, const f32* a, i64 lda, i64 rows, f32* panel, f32* c) const {
+    for (i64 n = s.n0; n < s.n1; n += 4 * W) {
+      const i64 column = n - s.n0, first = column / kPanel * kPanel;
+      f32* const to = p_.m == 1 ? c + column : panel + column - first;
+      switch (n + 4 * W > s.n1 && s.n1 % W ? Run::kScattered : run_) {
+        case Run::kBytes: use_rows<Run::kBytes>(s, n, a, to); break;
+        case Run::kNibbles: use_rows<if_nibbles(Run::kNibbles)>(s, n, a, to); break;
+        case Run::kBytesAcross: use_rows<if_nibbles(Run::kBytesAcross)>(s, n, a, to); break;
+        case Run::kWordsAcross: use_rows<if_nibbles(Run::kWordsAcross)>(s, n, a, to); break;
+        case Run::kScattered: use_rows<Run::kScattered>(s, n, a, to);
+      }
+      const bool is_full = n + 4 * W >= s.n1 || column + 4 * W == first + kPanel;
+      if (p_.m > 1 && is_full) multiply_panel(s, a, lda, rows, panel, c, first);
+    }
+  }
+
+  void multiply_panel(const Slice& s, const f32* a, i64 lda, i64 rows, const f32* panel, f32* c, i64 first) const {
+    const Product product{{a, lda * 4, 4}, {panel, kPanel * 4, kStrip * 4}, c + first, s.ld, s.k1 - s.k0, s.k0 > 0};
+    multiply(product, rows, ceil_div(least(kPanel, s.n1 - s.n0 - first), kStrip));
+  }
+};
+
+inline void deliver_zeros(const QuantisedMatmul& p) {
+  alignas(64) const f32 zeros[kStrip] = {};
+  const Sink sink{p.epilogue, p.closure, p.m, p.n, p.touched};
+  for (i64 batch = 0; batch < p.batch; ++batch) {
+    for (i64 n = 0; n < p.n; n += kStrip) sink(batch, 0, p.m, n, least(p.n, n + kStrip), zeros, 0);
+  }
+}
+
+}  // namespace
+
+template <Code C, Formula F>
+void npu_quantised_matmul(Context& ctx, const QuantisedMatmul& p) {
+  if (p.batch == 0 || p.m == 0 || p.n == 0) return;
+  if (p.k == 0) return deliver_zeros(p);
+  QuantisedMultiplication<C, F>(ctx, p).run();
+}
+
+}  // namespace npu
