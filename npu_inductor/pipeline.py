@@ -21,6 +21,7 @@ from npu_inductor.passes.cse import eliminate_common_subexpressions
 from npu_inductor.passes.dce import eliminate_dead_code
 from npu_inductor.passes.fusion import biases, concatenations, epilogues, foreach, inline, merge
 from npu_inductor.passes.in_place import reuse_intermediates, update_in_place
+from npu_inductor.passes.quantisation.products import fuse_dequantisation, reads_integers
 from npu_inductor.passes.select_implementation import select_implementations
 
 
@@ -50,6 +51,7 @@ PORTABLE = [
     *_if_it_branches(Pass("hoist", hoist_sink.hoist), _DCE, Pass("sink", hoist_sink.sink)),
     *_if_it_branches(Pass("if_convert", if_convert.if_convert)),
     _DCE,
+    Pass("fuse_dequantisation", fuse_dequantisation, applies=reads_integers),
     Pass("align_matmuls", align_matmuls),
     Pass("fold_constants", fold_constants),
     Pass("gather_updates", foreach.gather_updates),

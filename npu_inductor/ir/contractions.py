@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -197,6 +198,39 @@ class Matmuls(Contraction):
     @cached_property
     def writes(self) -> Resources:
         return self.consumer.writes if self.consumer else union(part.writes for part in self.parts)
+
+
+class Codes(NamedTuple):
+    """Says how integers are stored: each is `bias` plus a field of its word, which starts `shift` bits up."""
+
+    bits: int
+    signed: bool
+    shift: Index
+    bias: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class QuantisedMatmul(Product):
+    """Multiplies `a` [batch, m, k] by `(code - zero) * scale + offset`, for a routine of the target's.
+
+    `b` holds the codes' words. It and the factors have a dim for the batch, `depth_dims` that split k, and then those
+    that split n. Along both, a factor's dims walk its groups as one, and then come those that stay within a group.
+    """
+
+    codes: Codes
+    depth_dims: int
+    zero: View | None
+    scale: View | None
+    offset: View | None
+    rounding: tuple[torch.dtype, ...]  # the types that the difference, the product and the sum go through
+
+    @property
+    def operands(self) -> tuple[object, ...]:
+        return *super().operands, self.zero, self.scale, self.offset
+
+    @property
+    def flops(self) -> int:
+        return 2 * sizes.hint(sizes.product((*self.out.shape, self.a.shape[-1])))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

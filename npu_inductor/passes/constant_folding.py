@@ -12,10 +12,11 @@ from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Effect, Region, buffers_in
 from npu_inductor.ir.tools.interpreter import Interpreter
 from npu_inductor.passes import Context
+from npu_inductor.passes.quantisation.weights import unpacks_weight
 
 
 def fold_constants(program: Program, context: Context) -> Program:
-    """Folds each result that is no larger than twice what it is made from."""
+    """Folds each result that is no larger than twice what it is made from, and widens no quantised weight."""
     constants = dict(program.constants)
     writers = dependence.writers(program)
     writers.update(nodes.resources(program.outputs) - program.given)  # a result must be a new tensor at each call
@@ -29,7 +30,7 @@ def fold_constants(program: Program, context: Context) -> Program:
         for step in region:
             if step.regions:
                 step = step.with_regions(*map(fold, step.regions))
-            elif isinstance(step, Kernel) and step.reads and step.reads <= fixed:
+            elif isinstance(step, Kernel) and step.reads and step.reads <= fixed and not unpacks_weight(step):
                 read = sum(step.footprint(load.access) for load in step.loads)
                 small = sum(step.footprint(store.access) for store in step.stores) <= 2 * read
                 if small and all(writers[buffer] == 1 for buffer in step.writes) and _run(step, constants):

@@ -19,6 +19,7 @@ from npu_inductor.ir.contractions import (
     Lambda,
     Matmul,
     Product,
+    QuantisedMatmul,
 )
 from npu_inductor.ir.nodes import Call, CallKind, Program
 from npu_inductor.ir.rewriting import BufferCloner
@@ -43,6 +44,8 @@ def has_routine(step: Contraction, target: Target) -> bool:
     if any(0 in view.shape for view in views):
         return False
     match step:
+        case QuantisedMatmul() | Matmul(a=View(dtype=torch.int8 | torch.uint8), b=View(dtype=torch.int8)):
+            return True
         case Matmul(a=a, b=b):
             large = sizes.hint(a.shape[1]) >= _TILE_ROWS and min(map(sizes.hint, b.shape[1:])) >= _TILE_SIDE
             for_tiles = large and a.dtype == torch.bfloat16 and target.has_bf16_tiles and step.library is not None
@@ -132,7 +135,7 @@ def _saving_launches(region: Region, target: Target) -> set[Step]:
 
 
 def unfused(step: Product, cloner: BufferCloner) -> Region:
-    """Returns a bare product into fp32, between kernels for its prologue and epilogue, which fusion then takes."""
+    """Returns a bare product into 32 bits, between kernels for its prologue and epilogue, which fusion then takes."""
 
     def fresh(view: View, dtype: torch.dtype, order: tuple[int, ...] | None) -> View:
         strides = sizes.contiguous_strides(view.shape, order)
@@ -140,11 +143,11 @@ def unfused(step: Product, cloner: BufferCloner) -> Region:
 
     order = CHANNELS_LAST if isinstance(step, Convolution) else None
     bare, before, after = replace(step, prologue=None, epilogue=None), list[Step](), list[Step]()
-    if step.prologue or step.b.dtype != step.a.dtype:
+    if step.prologue or (step.b.dtype != step.a.dtype and step.b.dtype.is_floating_point):
         bare = replace(bare, b=fresh(step.b, step.a.dtype, None))
         before.append((step.prologue or _identity(step.b)).over(step.b, bare.b, step.origins))
-    product = fresh(step.out, F32, order)
-    if step.epilogue or (step.out.dtype, step.out.index) != (F32, product.index):
+    product = fresh(step.out, STORAGE[step.a.dtype][0], order)
+    if step.epilogue or (step.out.dtype, step.out.index) != (product.dtype, product.index):
         bare = replace(bare, out=product)
         after.append((step.epilogue or _identity(product)).over(product, step.out, step.origins))
     return (*before, bare, *after)

@@ -111,6 +111,7 @@ def describe(device: torch.device, soc: str | None = None, cann_version: str | N
         title="Ascend",
         costs=costs.measured(costs.ASCEND, "npu"),
         has_fp64=False,
+        has_vendor_matmuls=True,
         max_values=200,
         max_depth=4,  # the vendor's compiler takes about a minute over a chain of twelve
         float_indices=False,  # its analysis of addresses fails on them

@@ -43,6 +43,7 @@ class Target:
     has_bf16_tiles: bool = False  # a matrix unit, such as AMX, which the library uses and our routines do not
     # The library's convolutions work channels last, and add a bias in a pass of its own.
     convolves_channels_last: bool = False
+    has_vendor_matmuls: bool = False  # of quantised operands it has torch_npu's, and none of torch's
     matmul_align_bytes: int = 1  # the library's fast 16-bit matmuls need rows that are a multiple of this long
     # Fusion stops here, so that a kernel's live values fit the registers or the on-chip buffer.
     max_values: int = 400

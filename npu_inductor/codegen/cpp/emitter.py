@@ -7,7 +7,7 @@ from typing import Any
 from npu_inductor import plan
 from npu_inductor.codegen import templates
 from npu_inductor.codegen.cpp.forms import Prototype
-from npu_inductor.codegen.cpp.routines import ROUTINES, CallWriter
+from npu_inductor.codegen.cpp.routines import ROUTINES, CallWriter, routine_of
 from npu_inductor.codegen.cpp.scalars import Scalars
 from npu_inductor.codegen.cpp.schedules import Scheme
 from npu_inductor.codegen.cpp.statements import Statements
@@ -36,7 +36,7 @@ class CppEmitter(Emitter):
         self.target = target
         self._prototypes: dict[str, str] = {}
         self._regions: list[str] = []
-        self._routines: dict[str, None] = {}
+        self._routines: dict[tuple[str, str], None] = {}
 
     def takes(self, step: nodes.Step) -> bool:
         return nodes.is_native(step)
@@ -76,7 +76,7 @@ class CppEmitter(Emitter):
                 units.append("")
             units[-1] += kernel.source + "\n"
         units[-1] += "".join(self._prototypes.values()) + "\n" + "\n".join(self._regions)
-        units += map(routine_unit, self._routines)
+        units += (routine_unit(file) + instance for file, instance in self._routines)
         return {**super().finish(), "isa": self.target.isa, "header": header(), "units": tuple(units)}
 
     def _region(self, steps: nodes.Region, size: Scalars, called: dict[str, None]) -> list[str]:
@@ -108,7 +108,8 @@ class CppEmitter(Emitter):
         if isinstance(step, Kernel):
             writer: Scheme | CallWriter = Scheme(step, self.target.lanes, self.fault_code)
         else:
-            self._routines[ROUTINES[type(step)].file] = None
+            routine = routine_of(step)
+            self._routines[routine.file, routine.instance] = None
             writer = CallWriter(step, self.target.lanes, self.fault_code)
         form = writer.form()
         function = Prototype(NAME, writer.text.parameters())

@@ -18,6 +18,7 @@ class Stack:
     overrides_to_and_dropout: bool = False  # by `npu._npu_dtype_cast` and `npu._npu_dropout`
     matmul_meta_broadcasts: bool = True  # as the kernel of `matmul_backward` always does
     has_nowait_stream: bool = True
+    names_operand_types: bool = True  # in further arguments of its quantised matmuls
     refuses_expandable_pinned_memory: bool = True
 
 
@@ -31,6 +32,7 @@ STACKS = {
         overrides_to_and_dropout=True,
         matmul_meta_broadcasts=False,
         has_nowait_stream=False,
+        names_operand_types=False,
         refuses_expandable_pinned_memory=False,
     ),
     "2.10": Stack("2.10.0.post4", binds_if_nodes=False, attention_meta_reads_value=False),

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from npu_inductor.frontend.decompositions import result_strides, rng, vendor
+from npu_inductor.frontend.decompositions import out_dtype, result_strides, rng, vendor
 from npu_inductor.frontend.dynamo import torch_api
 from npu_inductor.frontend.dynamo.torch_api import Decomposition, OpOverload, OpOverloadPacket
 from npu_inductor.options import Options
@@ -177,7 +177,7 @@ WHILE_TRACING = result_strides.corrected(_EARLY)
 
 def while_tracing(options: Options) -> dict[OpOverload, Decomposition]:
     """Returns the table that AOTAutograd traces with."""
-    return rng.for_options(WHILE_TRACING, options) | vendor.while_tracing(options)
+    return rng.for_options(WHILE_TRACING, options) | vendor.while_tracing(options) | out_dtype.WHILE_TRACING
 
 
 def _wide_range(op: OpOverload, *args: object, **kwargs: object) -> object:

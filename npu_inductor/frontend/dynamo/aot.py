@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta, ViewAndMutationMeta
 from torch._guards import TracingContext, detect_fake_mode
 
-from npu_inductor.frontend import decompositions, higher_order_ops, input_views, limits
+from npu_inductor.frontend import decompositions, higher_order_ops, input_views, limits, weight_shapes
 from npu_inductor.frontend.decompositions import result_strides
 from npu_inductor.frontend.dynamo import (
     autograd_fast_path,
@@ -189,6 +189,7 @@ def trace(
 
     def edited_inference(graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Compiled:
         vendor_edits.pass_dropout_state(graph)
+        weight_shapes.fix_group_sizes(graph)
         return inference(graph, inputs)
 
     def checked_forward(graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Compiled:

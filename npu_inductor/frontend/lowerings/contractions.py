@@ -52,7 +52,8 @@ def _product(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
     (result,) = _results(call)
     if _may_vanish(alpha) or (beta != 0 and _may_vanish(beta)) or not isinstance(result, View):
         return None
-    if not (x.dtype.is_floating_point and x.dtype == y.dtype == result.dtype):
+    of_bytes = x.dtype in (torch.int8, torch.uint8) and (y.dtype, result.dtype) == (torch.int8, torch.int32)
+    if not (of_bytes or (x.dtype.is_floating_point and x.dtype == y.dtype == result.dtype)):
         return None
     # All gain the dims that they lack.
     out, bias = result, bias.expand(result.shape) if bias and beta != 0 else None
@@ -206,6 +207,7 @@ def _attention(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
 Description = Callable[[Builder, Call, Mapping[str, Any]], object]
 DESCRIPTIONS: dict[str, Description] = {
     **{f"aten.{name}.default": _product for name in ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "matmul")},
+    "aten._int_mm.default": _product,
     "aten.convolution.default": lambda b, call, named: _convolution(b, call, *named.values()),
     **{f"aten._scaled_dot_product_{kind}_attention.default": _attention for kind in ("flash", "efficient", "cudnn")},
     **{f"aten._scaled_dot_product_flash_attention_for_cpu{part}.default": _attention for part in ("", "_backward")},

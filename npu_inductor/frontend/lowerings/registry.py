@@ -21,6 +21,7 @@ LIBRARY = frozenset(
         for suffix in ("", "_backward")
     ]
     + [f"npu.npu_fusion_attention{suffix}" for suffix in ("", "_grad", "_v3", "_grad_v3")]
+    + ["aten._weight_int4pack_mm", "npu.npu_weight_quant_batchmatmul", "npu.npu_quant_matmul"]
     + ["npu_inductor.fusion_attention"]
 )
 

@@ -18,6 +18,7 @@ from npu_inductor.ir.contractions import (
     Lambda,
     Matmuls,
     Product,
+    QuantisedMatmul,
 )
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
@@ -97,6 +98,8 @@ class Interpreter:
                     pass
                 case Matmuls():
                     self.run((*step.parts, step.consumer) if step.consumer else step.parts)
+                case QuantisedMatmul():
+                    self._quantised(step)
                 case Product():
                     self._product(step)
                 case Attention():
@@ -128,6 +131,19 @@ class Interpreter:
         else:
             result = a @ b.to(wide).flatten(1, -2)
         self.view(step.out).copy_(self._applied(step.epilogue, result, step.out))
+        self.run((step.consumer,) if step.consumer else ())
+
+    def _quantised(self, step: QuantisedMatmul) -> None:
+        (bits, signed, shift, bias), words = step.codes, self.view(step.b)
+        shifts = _Points(self, Kernel(step.b.shape, step.b.rank, ()))._index(shift)
+        sign = signed << bits - 1
+        weight = ((words.long() >> shifts & (1 << bits) - 1 ^ sign) - sign + bias).float()
+        factors = zip(("sub", "mul", "add"), (step.zero, step.scale, step.offset), step.rounding)
+        for name, factor, dtype in factors:
+            weight = OPS[name].reference(weight, self.view(factor).float()) if factor else weight
+            weight = (weight if dtype.is_floating_point else weight.long()).to(dtype).float()
+        matrix = weight.flatten(1 + step.depth_dims).flatten(1, -2)
+        self.view(step.out).copy_(self._applied(step.epilogue, self.view(step.a).float() @ matrix, step.out))
         self.run((step.consumer,) if step.consumer else ())
 
     def _applied(self, function: Lambda | None, argument: torch.Tensor, like: View) -> torch.Tensor:
