@@ -74,6 +74,15 @@ class Blocks:
     keys: int
 
 
+@dataclass(frozen=True)
+class KeySpans:
+    """Says for each block of `queries` that the keys before `first` and from `end` on are hidden anyway."""
+
+    first: View  # int32 [batch, head of the keys, block of queries]
+    end: View
+    queries: int
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Contraction(Step):
     """Nothing runs unless `when` holds, a scalar whose addresses have no axes. Only a generated step may have one."""
@@ -273,7 +282,13 @@ class Attention(Contraction):
     causal: bool  # query i sees keys 0 to i
     score_mod: Lambda | None = None
     blocks: Blocks | None = None
+    spans: KeySpans | None = None
     empty_logsumexp: float = 0.0  # of a query that sees no key. Its `out` is zero.
+
+    @property
+    def group(self) -> Size:
+        """Counts the query heads that share a head of the keys."""
+        return sizes.apply("floordiv", self.q.shape[1], self.k.shape[1])
 
     @cached_property
     def scores(self) -> View:
@@ -296,7 +311,8 @@ class Attention(Contraction):
     @property
     def operands(self) -> tuple[object, ...]:
         modifying = tuple(self.score_kernel.reads - {self.scores.buffer}) if self.score_kernel else ()
-        return self.q, self.k, self.v, self.scale, modifying, self.blocks and (self.blocks.visible,)
+        spans = self.spans and (self.spans.first, self.spans.end)
+        return self.q, self.k, self.v, self.scale, modifying, self.blocks and (self.blocks.visible,), spans
 
     @property
     def results(self) -> tuple[View, ...]:

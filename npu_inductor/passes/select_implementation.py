@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from npu_inductor.errors import OptionError
-from npu_inductor.ir import sizes
+from npu_inductor.ir import dependence, sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import (
     CHANNELS_LAST,
@@ -29,7 +29,7 @@ from npu_inductor.ir.values import Parameter
 from npu_inductor.passes import Context
 from npu_inductor.targets.base import Target
 
-_ELEMENTS = (torch.float32, torch.bfloat16, torch.float16)
+ELEMENTS = (torch.float32, torch.bfloat16, torch.float16)
 # From these sizes on a product is bound by arithmetic, of which a matrix unit has several times more than vectors have.
 _TILE_ROWS, _TILE_SIDE = 32, 256
 FEW_ROWS = 16  # one tile of a matrix unit holds them, and memory bounds their product
@@ -49,7 +49,7 @@ def has_routine(step: Contraction, target: Target) -> bool:
         case Matmul(a=a, b=b):
             large = sizes.hint(a.shape[1]) >= _TILE_ROWS and min(map(sizes.hint, b.shape[1:])) >= _TILE_SIDE
             for_tiles = large and a.dtype == torch.bfloat16 and target.has_bf16_tiles and step.library is not None
-            return a.dtype in _ELEMENTS and not for_tiles
+            return a.dtype in ELEMENTS and not for_tiles
         case Convolution(a=a, b=b, groups=groups):
             return a.dtype == F32 and (groups == 1 or groups == a.shape[1] == b.shape[0]) and not sizes.symbols(b.shape)
         case Attention(q=q, k=k, v=v):
@@ -57,7 +57,7 @@ def has_routine(step: Contraction, target: Target) -> bool:
             grouped = k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0] and sizes.divide(q.shape[1], k.shape[1])
             rows_dense = all(view.strides[3] == 1 for view in views if view.rank == 4)
             is_plain = k.shape == v.shape and (step.score_mod is None or step.mask is not None)
-            return bool(q.dtype in _ELEMENTS and grouped and rows_dense and (is_forward or is_plain) and step.logsumexp)
+            return bool(q.dtype in ELEMENTS and grouped and rows_dense and (is_forward or is_plain) and step.logsumexp)
     return False
 
 
@@ -69,7 +69,15 @@ def why_not_generated(step: Contraction, target: Target) -> str:
         return "" if has_routine(replace(step, library=None), target) else "no routine takes its types and layout"
     match step:
         case Matmul(a=a):
-            return "" if a.dtype in (*_ELEMENTS, torch.int8) else f"a matrix unit takes no {a.dtype}"
+            return "" if a.dtype in (*ELEMENTS, torch.int8) else f"a matrix unit takes no {a.dtype}"
+        case AttentionBackward():
+            return "no kernel computes this gradient"
+        case Attention(q=q, k=k, v=v):
+            if step.library and step.library.writes - {view.buffer for view in step.results}:
+                return "its gradient needs statistics in the library's own form"
+            if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0]:
+                return "its tensors differ in their batch or heads"
+            return "" if q.dtype == k.dtype == v.dtype and q.dtype in ELEMENTS else f"a matrix unit takes no {q.dtype}"
     return f"no template generates {step.title}"
 
 
@@ -84,6 +92,21 @@ def becomes_call(step: Step, target: Target) -> bool:
     return isinstance(step, Call) or (isinstance(step, Contraction) and not has_routine(step, target))
 
 
+def drop_unused_statistics(program: Program, context: Context) -> Program:
+    """Takes from each attention the results for a backward that nothing reads. The host's routine always makes them."""
+    readers = dependence.readers(program)
+
+    def trimmed(step: Step) -> Step:
+        if type(step) is not Attention or context.target.has_routines:
+            return step
+        if (call := step.library) and isinstance(call.results, tuple):
+            kept = tuple(made if readers[made] or made is step.out.buffer else None for made in call.results)
+            step = replace(step, library=call if call.bindings else replace(call, results=kept))
+        return replace(step, logsumexp=None) if step.logsumexp and not readers[step.logsumexp.buffer] else step
+
+    return program.map_regions(lambda region: tuple(map(trimmed, region)))
+
+
 def select_implementations(program: Program, context: Context) -> Program:
     cloner, target = BufferCloner(program), context.target
 
@@ -95,7 +118,7 @@ def select_implementations(program: Program, context: Context) -> Program:
                 _check_undescribed(step, context)
             if not isinstance(step, Contraction):
                 chosen.append(step)
-            elif not _is_generated(step, step in gaining, context) and step.library:
+            elif not _is_generated(step, step in gaining or _saves_bytes(step, target), context) and step.library:
                 chosen.append(step.library)
             else:
                 step = replace(step, library=None)
@@ -123,6 +146,18 @@ def _check_undescribed(call: Call, context: Context) -> None:
         why = "it drops weights at random" if Effect.DRAWS in call.effects else "no kernel takes these arguments"
         why = "no kernel computes this gradient" if re.search("backward|grad", call.op) else why
         raise OptionError(f'{option}="kernel" cannot serve {call.origin.text}: {why}.')
+
+
+def is_decoding(queries: object, keys: int) -> bool:
+    """Tells whether an attention has one query, or at every call a few against many keys."""
+    return isinstance(queries, int) and (queries == 1 or queries <= min(FEW_ROWS, keys // FEW_ROWS))
+
+
+def _saves_bytes(step: Contraction, target: Target) -> bool:
+    """Tells whether memory bounds an attention, and the library would read hidden keys or copies of grouped heads."""
+    if not (isinstance(step, Attention) and step.library and is_decoding(step.q.shape[2], sizes.hint(step.k.shape[2]))):
+        return False
+    return not target.has_routines and (step.score_mod is not None or step.k.buffer not in step.library.reads)
 
 
 def _saving_launches(region: Region, target: Target) -> set[Step]:

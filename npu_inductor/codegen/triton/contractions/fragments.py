@@ -16,7 +16,7 @@ from npu_inductor.ir.values import Access, Fault, Load, Value
 from npu_inductor.plan.triton_abi import FAULT
 from npu_inductor.targets.triton import TritonTarget
 
-Extents = Mapping[int, str]  # the constant that is the length of each dim of a tile, by its axis, outermost first
+Extents = Mapping[int, str]  # the length of each dim of a tile, a constant's name or a number, by its axis
 
 
 class SharedScope(Scope):
@@ -28,6 +28,7 @@ class SharedScope(Scope):
         super().__init__(kernels[0], Tiling({}, frozenset(), 0), target, index_type)
         self.constants, self.checks = constants, any(kernel.checks for kernel in kernels)
         self.extents: Extents = {}
+        self.variables: dict[sz.Size, str] = {}  # sizes that the template computes
 
     @property
     def signature(self) -> dict[str, str]:
@@ -35,7 +36,11 @@ class SharedScope(Scope):
 
     def enter(self, kernel: Kernel, extents: Extents) -> None:
         self.kernel, self.extents = kernel, extents
-        self.tiling = Tiling({axis: self.constants[name] for axis, name in extents.items()}, frozenset(), 0)
+        lengths = {axis: self.constants.get(name) or int(name) for axis, name in extents.items()}
+        self.tiling = Tiling(lengths, frozenset(), 0)
+
+    def size(self, value: sz.Size) -> int | str:
+        return self.variables.get(value) or super().size(value)
 
     def extent(self, axis: int) -> str:
         return self.extents[axis]
@@ -57,9 +62,12 @@ class Fragments:
 
     def predicate(self, kernel: Kernel) -> str:
         """Returns statements that compute `taken`, or nothing if the kernel always runs."""
-        if kernel.when is not None:
-            taken = self.writer(kernel, {}).evaluate(kernel.when).text
-            self.scope.lines.append(f"taken = {taken}")
+        return "" if kernel.when is None else self.scalar("taken", kernel, kernel.when)
+
+    def scalar(self, name: str, kernel: Kernel, value: Value) -> str:
+        """Returns statements that put a value in `name`, which varies along no dim of a tile."""
+        text = self.writer(kernel, {}).evaluate(value).text
+        self.scope.lines.append(f"{name} = {text}")
         return self.take()
 
     def operand(self, name: str, kernel: Kernel, value: Value, extents: Extents, dtype: torch.dtype) -> str:
@@ -133,6 +141,14 @@ def spanning(access: Access, sizes: Sequence[sz.Size], dims: Dims) -> Access:
         if sizes[axis] == 1 and strides[axis] == 0:
             strides[axis] = sz.normal(strides[other] * sizes[other]) if strides[other] == 1 != sizes[other] else 1
     return access._replace(index=Index(tuple(strides), access.index.offset))
+
+
+def predicated(kernel: Kernel, when: Value | None) -> Kernel:
+    """Returns the kernel under a contraction's predicate, whose addresses have no axes."""
+    if when is None:
+        return kernel
+    holder = Kernel((), 0, (), when=when).rewrite(reindex=lambda address: Index.constant(address.offset, kernel.rank))
+    return replace(kernel, when=holder.when)
 
 
 def power_of_two(size: sz.Size, least: int, most: int) -> int:

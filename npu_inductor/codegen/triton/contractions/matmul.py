@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from npu_inductor.codegen import templates
-from npu_inductor.codegen.triton.contractions.fragments import Fragments, power_of_two, spanning
-from npu_inductor.codegen.triton.contractions.template import Constants, Grid, Template, Tiles
+from npu_inductor.codegen.triton.contractions.fragments import Fragments, power_of_two, predicated, spanning
+from npu_inductor.codegen.triton.contractions.template import Constants, Grid, Template, Tiles, neighbours
 from npu_inductor.codegen.triton.scope import TYPES
 from npu_inductor.ir import index
 from npu_inductor.ir import sizes as sz
@@ -30,6 +30,7 @@ from npu_inductor.targets.triton import TritonTarget
 
 ROWS, COLUMNS, DEPTH = "TILE_M", "TILE_N", "TILE_K"
 _LEAST, _LEAST_COLUMNS, _LEAST_DEPTH = 16, 32, 32  # `tl.dot` takes no smaller tile, and of int8 no shallower one
+_BUSY = 0.8  # of the cores' time, as the last tiles leave some idle
 _ELEMENTS_PER_WARP = 2048  # of the accumulators
 
 
@@ -54,7 +55,9 @@ class MatmulTemplate(Template):
 
     def _tiles(self, rows: int) -> Tiles:
         first = choose_tile(self._kernels, rows, self.dtype, self.target)
-        return Tiles(first, neighbours(first) if self.autotune else ())
+        dots = max(len(_dots(kernel)) for kernel in self._kernels)
+        fitting = (one for one in neighbours(first) if _operands_fit(one, dots, self.dtype, self.target))
+        return Tiles(first, tuple(one for one in fitting if self.autotune and one[DEPTH] >= _LEAST_DEPTH))
 
     def render(self, kernels: tuple[Kernel, ...], fragments: Fragments) -> tuple[str, Grid]:
         scope, predicate = fragments.scope, fragments.predicate(kernels[0])
@@ -85,7 +88,9 @@ def product_kernel(parts: Sequence[Matmul], consumer: Kernel | None, when: Value
 
     tiled = (placed.rows, placed.columns)
     outer = [*(axis for axis in range(reader.rank) if axis not in tiled and reader.sizes[axis] != 1), *tiled]
-    inner = sorted(range(len(depths)), key=lambda axis: sz.hint(depths[axis]))
+    # The tile's depth is the dim that is densest in `b`, of those that fill the smallest tile.
+    spacing = [sz.hint(stride) or math.inf for stride in first.b.index.strides[1:-1]]
+    inner = sorted(range(len(depths)), key=lambda axis: (min(sz.hint(depths[axis]), _LEAST), -spacing[axis]))
     sizes = (*(1 if axis is None else reader.sizes[axis] for axis in outer), *(depths[axis] for axis in inner))
     rank, (m, n, k) = len(sizes), (len(outer) - 2, len(outer) - 1, len(sizes) - 1)
     mapping = [Index.axis(outer.index(axis) if axis in outer else -1, rank) for axis in range(reader.rank)]
@@ -116,14 +121,6 @@ def product_kernel(parts: Sequence[Matmul], consumer: Kernel | None, when: Value
     kernel = reader.rewrite(supplied)
     stores = tuple(store._replace(access=spanning(store.access, sizes, (m, n))) for store in kernel.stores)
     return predicated(replace(kernel, stores=stores), when)
-
-
-def predicated(kernel: Kernel, when: Value | None) -> Kernel:
-    """Returns the kernel under a contraction's predicate, whose addresses have no axes."""
-    if when is None:
-        return kernel
-    holder = Kernel((), 0, (), when=when).rewrite(reindex=lambda address: Index.constant(address.offset, kernel.rank))
-    return replace(kernel, when=holder.when)
 
 
 class ProductText(NamedTuple):
@@ -182,19 +179,24 @@ def choose_tile(kernels: Sequence[Kernel], rows: int, dtype: torch.dtype, target
             tile[name] //= 2
         return name is not None
 
-    def tiles() -> int:
-        return sum(sz.hint(_count(kernel, tile)) for kernel in kernels)
+    def busy() -> float:
+        tiles = max(1, sum(sz.hint(_count(kernel, tile)) for kernel in kernels))
+        return tiles / (-(-tiles // unit.cores) * unit.cores)
 
     while tile[ROWS] * tile[COLUMNS] * max(dots, results) * 4 > unit.result_bytes and shrink(COLUMNS, ROWS):
         pass
-    while tiles() < unit.cores and shrink(COLUMNS):
+    while busy() < _BUSY and shrink(COLUMNS):
         pass
-    while (tile[ROWS] + dots * tile[COLUMNS]) * tile[DEPTH] * dtype.itemsize > unit.operand_bytes and shrink(DEPTH):
+    while not _operands_fit(tile, dots, dtype, target) and (shrink(DEPTH) or shrink(COLUMNS, ROWS)):
         pass
     while tile[COLUMNS] * tile[DEPTH] * operands * 4 > unit.result_bytes and shrink(DEPTH, COLUMNS):
         pass
     warps = power_of_two(tile[ROWS] * tile[COLUMNS] * dots // _ELEMENTS_PER_WARP, 4, 8)
     return tile | ({WARPS: warps} if target.max_warps else {})
+
+
+def _operands_fit(tile: Constants, dots: int, dtype: torch.dtype, target: TritonTarget) -> bool:
+    return (tile[ROWS] + dots * tile[COLUMNS]) * tile[DEPTH] * dtype.itemsize <= target.matrix_unit.operand_bytes
 
 
 def _vector_tiles(kernel: Kernel, inner: bool) -> int:
@@ -206,10 +208,3 @@ def _vector_tiles(kernel: Kernel, inner: bool) -> int:
         return 0
     loads = sum(isinstance(value, Load) and len(kernel.axes_of[value]) > 1 for value in values)
     return 2 + loads + (0 if inner else len(kernel.stores)) + math.isqrt(len(work)) // 2
-
-
-def neighbours(first: Constants) -> tuple[Constants, ...]:
-    """Lists the constants that have one of these halved or doubled."""
-    least = {DEPTH: _LEAST_DEPTH, WARPS: 2}
-    changed = ((name, value) for name, own in first.items() for value in (own // 2, own * 2))
-    return tuple(first | {name: value} for name, value in changed if value >= least.get(name, _LEAST))

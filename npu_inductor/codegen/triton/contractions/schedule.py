@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+from npu_inductor.codegen.triton.contractions.attention import AttentionTemplate, PartialAttention, split_keys
 from npu_inductor.codegen.triton.contractions.matmul import MatmulTemplate
 from npu_inductor.codegen.triton.contractions.template import Template, Templated, Variant
 from npu_inductor.codegen.triton.passes.legalize import legalize
 from npu_inductor.codegen.triton.passes.narrow_indices import narrow
-from npu_inductor.ir.contractions import Contraction, Matmul, Matmuls
+from npu_inductor.ir.contractions import Attention, Contraction, Matmul, Matmuls
 from npu_inductor.ir.nodes import Program
+from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import I32, I64
-from npu_inductor.ir.steps import Step
+from npu_inductor.ir.steps import Region, Step
 from npu_inductor.passes import Context
 from npu_inductor.passes.extents import all_of
 from npu_inductor.targets.triton import TritonTarget
@@ -19,6 +21,8 @@ from npu_inductor.targets.triton import TritonTarget
 TEMPLATES: dict[type[Contraction], Callable[[Any, TritonTarget, bool], Template]] = {
     Matmul: MatmulTemplate,
     Matmuls: MatmulTemplate,
+    Attention: AttentionTemplate,
+    PartialAttention: AttentionTemplate,
 }
 
 
@@ -33,7 +37,11 @@ def schedule_contractions(program: Program, context: Context) -> Program:
         variants = _variants(template, target)
         return Templated(source=step, template=template, variants=variants, origins=step.origins, when=step.when)
 
-    return program.map_regions(lambda region: tuple(map(scheduled, region)))
+    def split(step: Step) -> Region:
+        return split_keys(step, target, cloner) if isinstance(step, Attention) else (step,)
+
+    cloner = BufferCloner(program)
+    return program.map_regions(lambda region: tuple(scheduled(part) for step in region for part in split(step)))
 
 
 def _variants(template: Template, target: TritonTarget) -> tuple[Variant, ...]:

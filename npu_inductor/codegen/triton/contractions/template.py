@@ -17,6 +17,7 @@ from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.steps import Resources, Step
 from npu_inductor.ir.tools.printer import dtype_name
+from npu_inductor.plan.triton_abi import WARPS
 
 Constants = dict[str, int]
 Grid = tuple[tuple[int | str, int | str], ...]  # as in `plan.Kernel`
@@ -28,6 +29,12 @@ class Tiles(NamedTuple):
     constants: Constants
     candidates: tuple[Constants, ...] = ()
     serves: sz.Scalar = True  # whether they suit the sizes of a call
+
+
+def neighbours(first: Constants) -> list[Constants]:
+    """Lists the constants that have one of these halved or doubled. `tl.dot` takes no side shorter than 16."""
+    changed = ((name, value) for name, own in first.items() for value in (own // 2, own * 2))
+    return [first | {name: value} for name, value in changed if value >= (2 if name == WARPS else 16)]
 
 
 class Template(abc.ABC):
