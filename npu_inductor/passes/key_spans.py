@@ -6,6 +6,7 @@ share the search, by common subexpression elimination.
 
 import functools
 import math
+import operator
 from dataclasses import replace
 
 import torch
@@ -48,7 +49,7 @@ def _hidden(value: Value, scores: Buffer) -> Value | None:
 
     def either(*conditions: Value | None) -> Value | None:
         known = [condition for condition in conditions if condition is not None]
-        return functools.reduce(Value.__or__, known) if known else None
+        return functools.reduce(operator.or_, known) if known else None
 
     match value:
         case Const(value=number):
@@ -88,8 +89,8 @@ def _with_spans(step: Attention, cloner: BufferCloner) -> Region | None:
         holder = holder.rewrite(lambda value: _only_where(exists, value))
         hidden = holder.stores[0].value | ~exists
 
-    first = Reduce("minimum", where(hidden, keys, Position(key, I32)))
-    end = Reduce("maximum", where(hidden, 0, Position(key, I32) + 1))
+    first: Value = Reduce("minimum", where(hidden, keys, Position(key, I32)))
+    end: Value = Reduce("maximum", where(hidden, 0, Position(key, I32) + 1))
     if is_soft:
         first, end = where(first.eq(keys), 0, first), where(end.eq(0), keys, end)
     kernels, bounds = [], list[View]()

@@ -83,7 +83,11 @@ def test_one_plan_serves_all_sizes():
 
 @pytest.mark.parametrize(
     ("target", "room", "kind", "launches"),
-    [("ascend", 64, "bool", 2), ("ascend", 16384, "least", 3), pytest.param("cuda", 16384, "-inf", 3, marks=pytest.mark.slow)],
+    [
+        ("ascend", 64, "bool", 2),
+        ("ascend", 16384, "least", 3),
+        pytest.param("cuda", 16384, "-inf", 3, marks=pytest.mark.slow),
+    ],
 )
 def test_decoding_reads_only_the_filled_part(target, room, kind, launches):
     """By default. One launch finds the visible keys for all layers, and a long room is shared among the cores."""

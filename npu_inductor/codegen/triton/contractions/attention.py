@@ -68,8 +68,8 @@ def _combine(step: Attention, outs: View, sums: View) -> list[Kernel]:
         return Access(view.buffer, view.dtype, padded.index)
 
     def weighing(own: Value) -> tuple[Value, Value, Value]:
-        top = Reduce("maximum", own)
-        top = where(top.eq(-math.inf), 0, top)
+        highest = Reduce("maximum", own)
+        top = where(highest.eq(-math.inf), 0, highest)
         weight = op("exp", own - top)
         return top, weight, Reduce("add", weight)
 
@@ -152,7 +152,8 @@ class AttentionTemplate(Template):
             score = where(Position(at[KEY]) > Position(at[QUERY]), -math.inf, score)
 
         out = spanning(access(step.out, at[BATCH], head, at[QUERY], at[FEATURE], at[PART]), self.sizes, (rows, FEATURE))
-        sums = step.logsumexp and access(step.logsumexp, at[BATCH], head, at[QUERY], at[PART])
+        sums = access(step.logsumexp, at[BATCH], head, at[QUERY], at[PART]) if step.logsumexp else None
+        block = (at[BATCH], head, at[QUERY_BLOCK], at[KEY_BLOCK])
         span = (at[BATCH], at[HEAD], at[QUERY_BLOCK])
         return _Pieces(
             predicated(matrix(step.q, head, (rows, DEPTH), QUERY, DEPTH), step.when),
@@ -160,10 +161,10 @@ class AttentionTemplate(Template):
             matrix(step.v, at[HEAD], (KEY, FEATURE), KEY, FEATURE),
             computing(score),
             storing(out),
-            sums and storing(spanning(sums, self.sizes, (rows, rows))),
-            spans and computing(Load(access(spans.first, *span))),
-            spans and computing(Load(access(spans.end, *span))),
-            blocks and computing(Load(access(blocks.visible, at[BATCH], head, at[QUERY_BLOCK], at[KEY_BLOCK]))),
+            storing(spanning(sums, self.sizes, (rows, rows))) if sums else None,
+            computing(Load(access(spans.first, *span))) if spans else None,
+            computing(Load(access(spans.end, *span))) if spans else None,
+            computing(Load(access(blocks.visible, *block))) if blocks else None,
         )
 
     def kernels(self) -> tuple[Kernel, ...]:
@@ -206,19 +207,20 @@ class AttentionTemplate(Template):
             return replace(kernel, sizes=(*self.sizes[:KEY], _END, *self.sizes[KEY + 1 :]))
 
         def scalar(name: str, kernel: Kernel | None) -> str | None:
-            return kernel and fragments.scalar(name, kernel, kernel.stores[0].value)
+            return fragments.scalar(name, kernel, kernel.stores[0].value) if kernel else None
 
         def matrix(name: str, kernel: Kernel, extents: dict[int, str]) -> str:
             return fragments.operand(name, bounded(kernel), kernel.stores[0].value, extents, dtype)
 
         def storing(name: str, kernel: Kernel | None, extents: dict[int, str]) -> str | None:
-            return kernel and fragments.epilogue(kernel, {kernel.loads[0]: name}, extents)
+            return fragments.epilogue(kernel, {kernel.loads[0]: name}, extents) if kernel else None
 
         # The heads of a group run together, since they read the same keys.
         order = (BATCH, HEAD, PART, QUERY, GROUP, FEATURE)
         extents = {rows: ROWS, FEATURE: features}
         coordinates, tiles = fragments.coordinates({axis: self.sizes[axis] for axis in order}, extents)
-        grid = tuple((scope.size(self.sizes[k]), {rows: ROWS, FEATURE: self.features}.get(k, 1)) for k in order)
+        steps: dict[int, int | str] = {rows: ROWS, FEATURE: self.features}
+        grid = tuple((scope.size(self.sizes[axis]), steps.get(axis, 1)) for axis in order)
         text = templates.render(
             "triton/attention.py.j2",
             scope=scope,
