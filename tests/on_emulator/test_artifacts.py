@@ -61,7 +61,7 @@ def test_on_an_older_cann_the_host_reads_the_predicate(with_nodes):
 
 def test_on_a_newer_cann(tmp_path):
     emulator.install(cann_version="9.2.0")
-    assert exercise(npu_inductor.load(cross_compile(tmp_path / "gate.npuz", "8.5.0"))).host_syncs == 1
+    assert exercise(npu_inductor.load(cross_compile(tmp_path / "gate.npuz", "8.5.0"))).host_syncs == 0
 
 
 def test_the_device_can_be_chosen(with_nodes):
@@ -90,7 +90,7 @@ def test_a_cached_plan_follows_the_devices_nodes(monkeypatch, tmp_path):
     def gate(x, weight):
         return torch.cond(x.sum() > 0, lambda x: x @ weight, lambda x: x.cos(), (x,))
 
-    for nodes, strategy, lowerings in [(True, "node", 1), (True, "node", 1), (False, "host", 2)]:
+    for nodes, strategy, lowerings in [(True, "node", 1), (True, "node", 1), (False, "kernel", 2)]:
         emulator.install(conditional_nodes=nodes)
         torch.compiler.reset()
         x, weight = torch.rand(4, 8), torch.randn(8, 8)

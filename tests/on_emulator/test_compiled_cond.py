@@ -115,8 +115,15 @@ def test_a_forced_strategy(case, strategy):
             capture(compiled, *to_npu(CALLS[0]))
 
 
-def test_matmuls_in_branches(stack):
-    compiled, report, costs = run(nested_matmuls, CALLS)
+def test_small_matmuls_need_no_nodes():
+    emulator.install(torch_npu="2.10.0.post4")
+    _, report, costs = run(nested_matmuls, CALLS[1:4], rounds=2)
+    assert [branch.strategy for branch in report.branches] == ["kernel", "kernel"]
+    assert {(cost.graph_replays, cost.host_syncs) for cost in costs} == {(1, 0)}
+
+
+def test_the_librarys_matmuls_in_branches(stack):
+    compiled, report, costs = run(nested_matmuls, CALLS, matmul="library")
     if not stack.has_nodes:
         assert [branch.strategy for branch in report.branches] == ["host", "host"]
         assert "no conditional nodes" in report.branches[0].reason
@@ -132,7 +139,7 @@ def test_matmuls_in_branches(stack):
     replay_in_own_capture(compiled, nested_matmuls)
 
 
-@pytest.mark.parametrize(("version", "nodes", "strategy"), [("9.2.0", False, "host"), ("8.5.0", True, "node")])
+@pytest.mark.parametrize(("version", "nodes", "strategy"), [("9.2.0", False, "kernel"), ("8.5.0", True, "node")])
 def test_the_runtime_is_probed_whatever_its_version(version, nodes, strategy):
     emulator.install(cann_version=version, conditional_nodes=nodes)
     assert run(nested_matmuls, CALLS[2:4])[1].branches[0].strategy == strategy

@@ -79,7 +79,9 @@ def test_a_branch_costs_eager_a_sync():
         return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x.sin(), (x,))
 
     assert estimate(branching, meta(8, 8)).eager.syncs == 1
-    assert [estimate(branching, meta(8, 8), cann_version=v).compiled.syncs for v in ("8.5.0", "9.1.0")] == [1, 0]
+    large = meta(4096, 4096)
+    assert [estimate(branching, large, cann_version=v).compiled.syncs for v in ("8.5.0", "9.1.0")] == [1, 0]
+    assert estimate(branching, meta(8, 8), cann_version="8.5.0").compiled.syncs == 0  # by a generated matmul
 
 
 def test_each_report_is_of_its_own_sizes():

@@ -22,12 +22,8 @@ _SPEED = 0.5
 
 def generate_sides(program: Program, context: Context) -> Program:
     target, options = context
-    has_nodes = target.nodes is Nodes.WORK and options.graphs is not False
-    if (
-        not target.has_device_graphs
-        or options.branches in ("host", "node")
-        or (options.branches == "auto" and has_nodes)
-    ):
+    needs_kernels = options.branches == "kernel" or (options.branches == "auto" and target.nodes is not Nodes.WORK)
+    if not (target.has_device_graphs and needs_kernels):
         return program
 
     def generated(region: Region) -> Region:

@@ -138,9 +138,3 @@ def test_a_side_runs_under_its_predicate_where_there_are_no_nodes():
     x, weight = torch.rand(5, 8), torch.randn(8, 8) / 3
     _, report = generated(function, (x, weight), (-x, weight), options={"cann_version": "8.5.0"})
     assert [branch.strategy for branch in report.branches] == ["kernel"]
-    large = [torch.empty(4096, 4096, device="meta")] * 2
-    branching = lambda x, y: torch.cond(x[0, 0] > 0, lambda: x @ y, lambda: x + y)  # noqa: E731
-    report = npu_inductor.explain(
-        branching, *large, options={"target": "ascend", "cann_version": "8.5.0", "dry_run": True}
-    )
-    assert [branch.strategy for branch in report.branches] == ["host"]

@@ -124,7 +124,7 @@ def test_conds_on_one_predicate_merge(target):
         return aside, torch.cond(x.sum() > 0, lambda: between @ w, lambda: between.softmax(0))
 
     x, w = torch.rand(4, 8), torch.randn(8, 8)
-    report = harness.check(function, x, w, more=[(-x, w)], target=target)
+    report = harness.check(function, x, w, more=[(-x, w)], target=target, options={"matmul": "library"})
     assert ["merged" in branch.reason for branch in report.branches] == [True, True]
     assert target == "host" or the_if(report)
 
@@ -176,7 +176,11 @@ def test_a_strategy_can_be_forced(strategy):
 @pytest.mark.parametrize(
     ("target", "options", "why"),
     [
-        ("ascend", {"branches": "kernel"}, r"aten.mm.default at .*test_branch_passes.py:\d+ is not a generated kernel"),
+        (
+            "ascend",
+            {"branches": "kernel", "matmul": "library"},
+            r"aten.mm.default at .*passes.py:\d+ is not a generated",
+        ),
         ("ascend", {"branches": "node", "cann_version": "8.5.0"}, "no conditional nodes"),
         ("host", {"branches": "node"}, "the host has no device graphs"),
     ],
