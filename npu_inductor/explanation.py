@@ -12,6 +12,7 @@ from npu_inductor import driver
 from npu_inductor.backend import backend
 from npu_inductor.errors import Error, OptionError
 from npu_inductor.exporter import attention
+from npu_inductor.frontend import whole_attention
 from npu_inductor.frontend.dynamo import dry_run, error_wrapping, torch_api
 from npu_inductor.options import Options
 from npu_inductor.plan import Plan, codec
@@ -75,6 +76,7 @@ def _run_dry(function: _Function, args: Sequence[object], kwargs: Mapping[str, o
                 report.add(plans[-1])
 
         try:
+            whole_attention.keep_whole(module, options)
             if fused:
                 attention.as_on_device(module, fused)
             return _reporting(dry_run.compile_graphs(module, inputs, device, build, options), plans)

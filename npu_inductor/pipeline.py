@@ -8,6 +8,7 @@ from npu_inductor.passes import Pass
 from npu_inductor.passes.align_matmuls import align_matmuls
 from npu_inductor.passes.constant_folding import fold_constants
 from npu_inductor.passes.control_flow import (
+    generated_sides,
     hoist_sink,
     if_convert,
     loop_invariants,
@@ -21,8 +22,9 @@ from npu_inductor.passes.cse import eliminate_common_subexpressions
 from npu_inductor.passes.dce import eliminate_dead_code
 from npu_inductor.passes.fusion import biases, concatenations, epilogues, foreach, inline, merge
 from npu_inductor.passes.in_place import reuse_intermediates, update_in_place
+from npu_inductor.passes.key_spans import find_key_spans
 from npu_inductor.passes.quantisation.products import fuse_dequantisation, reads_integers
-from npu_inductor.passes.select_implementation import select_implementations
+from npu_inductor.passes.select_implementation import drop_unused_statistics, select_implementations
 
 
 def _if_it_branches(*passes: Pass) -> list[Pass]:
@@ -60,7 +62,10 @@ PORTABLE = [
     Pass("fuse_concatenations", concatenations.fuse_concatenations),
     Pass("hoist_invariants", loop_invariants.hoist_invariants),
     Pass("fuse_biases", biases.fuse_biases),
+    Pass("drop_unused_statistics", drop_unused_statistics, optional=False),
+    *_if_it_branches(Pass("generate_sides", generated_sides.generate_sides, optional=False)),
     Pass("select_implementations", select_implementations, optional=False),
+    Pass("find_key_spans", find_key_spans),
     *_HORIZONTAL_FUSION,
     *_if_it_branches(Pass("absorb_neighbours", hoist_sink.absorb_neighbours), *_VERTICAL_FUSION, *_HORIZONTAL_FUSION),
     Pass("share_updates", foreach.share_updates),

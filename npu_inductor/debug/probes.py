@@ -9,9 +9,10 @@ import torch
 
 from npu_inductor.ir import nodes
 from npu_inductor.ir.buffers import Buffer, Opaque
+from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Origin, Store
-from npu_inductor.ir.steps import Effect
+from npu_inductor.ir.steps import Effect, buffers_in
 from npu_inductor.ir.values import Access
 
 
@@ -61,10 +62,11 @@ def instrument(
         probe = Probe(step, buffers, later)  # type: ignore[arg-type]
         before: list[nodes.Step] = []
         ran: object = True
-        if isinstance(step, Kernel) and step.when is not None:
-            flag = Buffer(f"ran{next(numbers)}", torch.bool, (), (), next(iter(step.writes)).device)
-            store = Store(Access(flag, torch.bool, Index.constant(0, step.rank)), step.when)
-            before, ran = [Kernel((1,) * step.rank, step.rank, (store,)).simplified()], flag.whole
+        if isinstance(step, Kernel | Contraction) and step.when is not None:
+            rank = step.rank if isinstance(step, Kernel) else 0
+            flag = Buffer(f"ran{next(numbers)}", torch.bool, (), (), buffers_in(step.writes)[0].device)
+            store = Store(Access(flag, torch.bool, Index.constant(0, rank)), step.when)
+            before, ran = [Kernel((1,) * rank, rank, (store,)).simplified()], flag.whole
         after = call(lambda *values: listener().on_step(probe, *values), ran, *views)
         if isinstance(step, nodes.LoopStep):
             first, *rest = (region(inner, frozenset()) for inner in step.regions)

@@ -23,7 +23,7 @@ from torch.utils._sympy.numbers import int_oo
 from npu_inductor.errors import ExportError
 from npu_inductor.exporter import attention, graph_edits
 from npu_inductor.exporter.domain import Conditions, Point, SizeDomain, dims
-from npu_inductor.frontend import decompositions
+from npu_inductor.frontend import decompositions, whole_attention
 from npu_inductor.frontend.dynamo import torch_api, vendor_edits
 from npu_inductor.options import Options
 from npu_inductor.plan.interface import Leaf
@@ -108,6 +108,7 @@ class Tracer:
         fake_inputs = iter([self._fake_input(leaf) for leaf in self.domain.leaves])
         module = graph_edits.copy_without_sizes(program.graph_module)
         vendor_edits.narrow_casts(module)
+        whole_attention.keep_whole(module, options)
         if fused := selection.choose(options.target, (), options.soc, options.cann_version).fused_attention():
             attention.as_on_device(module, fused)
         graph = module.graph

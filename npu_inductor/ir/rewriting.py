@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from npu_inductor.ir import dependence, nodes
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import Blocks, Lambda
+from npu_inductor.ir.contractions import Blocks, KeySpans, Lambda
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.steps import Resource, Step, buffers_in
 from npu_inductor.ir.values import Access, Load, Value, walk
@@ -36,7 +36,7 @@ def _rename(tree: Any, names: Mapping[Buffer, Buffer]) -> Any:
             for value in walk([tree]):
                 new[value] = _moved_load(value.rebuild([new[arg] for arg in value.args]), names)
             return new[tree]
-        case Step() | Lambda() | Blocks():
+        case Step() | Lambda() | Blocks() | KeySpans():
             return type(tree)(**_rename(_fields(tree), names))
         case nodes.Binding():
             return tree._replace(tensor=_rename(tree.tensor, names))

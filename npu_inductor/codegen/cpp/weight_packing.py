@@ -44,6 +44,8 @@ def pack_convolution(weight: torch.Tensor) -> torch.Tensor:
 
 
 def pack_weights(program: Program, context: Context) -> Program:
+    if not context.target.has_routines:
+        return program
     constants = dict(program.constants)
     fixed = constants.keys() - dependence.written(program.steps)
     packed: dict[object, View] = {}

@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta, ViewAndMutationMeta
 from torch._guards import TracingContext, detect_fake_mode
 
-from npu_inductor.frontend import decompositions, higher_order_ops, input_views, limits, weight_shapes
+from npu_inductor.frontend import decompositions, higher_order_ops, input_views, limits, weight_shapes, whole_attention
 from npu_inductor.frontend.decompositions import result_strides
 from npu_inductor.frontend.dynamo import (
     autograd_fast_path,
@@ -179,6 +179,7 @@ def trace(
     """
     has_seeds = False
     vendor_edits.narrow_casts(module)
+    whole_attention.keep_whole(module, options)
     result_strides.correct_upsampling(module)
 
     def partition(joint: fx.GraphModule, inputs: object, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:

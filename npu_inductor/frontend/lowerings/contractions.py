@@ -183,6 +183,8 @@ def _attention(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
         if not causal and (named["sparse_mode"] or min(named["pre_tockens"], named["next_tockens"]) < _UNLIMITED):
             return None
         mask = None if causal else named["atten_mask"]
+    if causal and call.op == "aten._scaled_dot_product_flash_attention.default" and q.shape[2] != k.shape[2]:
+        return None  # its last query sees all the keys
     if Effect.DRAWS in call.effects or q.rank != 4 or (mask and mask.dtype not in (BOOL, *_FLOATS)):
         return None
     score_mod = None
@@ -201,7 +203,7 @@ def _attention(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
     else:
         fields |= {"out": results[0], "logsumexp": results[1] if len(results) == 2 else None}
         b.steps.append(Attention(**fields, library=call))
-    return results
+    return results if isinstance(call.results, tuple) else results[0]
 
 
 Description = Callable[[Builder, Call, Mapping[str, Any]], object]
@@ -212,4 +214,5 @@ DESCRIPTIONS: dict[str, Description] = {
     **{f"aten._scaled_dot_product_{kind}_attention.default": _attention for kind in ("flash", "efficient", "cudnn")},
     **{f"aten._scaled_dot_product_flash_attention_for_cpu{part}.default": _attention for part in ("", "_backward")},
     **{f"npu.npu_fusion_attention{suffix}.default": _attention for suffix in ("", "_v3")},
+    "npu_inductor.fusion_attention.default": _attention,
 }

@@ -8,7 +8,7 @@ import torch
 
 from npu_inductor.ir import nodes
 from npu_inductor.ir.buffers import Buffer, Opaque, View
-from npu_inductor.ir.contractions import Attention, Blocks, Contraction, Lambda, Matmuls, Product
+from npu_inductor.ir.contractions import Attention, Blocks, Contraction, KeySpans, Lambda, Matmuls, Product
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Origin
 from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Parameter, Position, Reduce, Scan, Value
@@ -57,6 +57,8 @@ def _argument(value: object) -> str:
         return f"{value.buffer.name}.view({list(value.shape)}, {list(value.strides)}, {value.offset})"
     if isinstance(value, Buffer | Opaque):
         return value.name
+    if isinstance(value, KeySpans):
+        return f"{_argument(value.first)} to {_argument(value.end)}"
     if isinstance(value, Blocks):
         return f"{value.queries} by {value.keys} where {_argument(value.visible)}"
     if isinstance(value, Lambda):

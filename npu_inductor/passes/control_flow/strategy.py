@@ -6,6 +6,7 @@ from dataclasses import replace
 from npu_inductor.errors import OptionError
 from npu_inductor.ir import nodes
 from npu_inductor.ir.buffers import View
+from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Call, If, Program
@@ -93,7 +94,7 @@ def _decide_on_device(branch: If, calls: list[Call], writes_predicate: bool, con
     target, forced = context.target, context.options.branches
     if forced == "host":
         return Decision(Why.OPTION)
-    if cause := _why_it_needs_the_host(branch, context):
+    if cause := why_it_needs_the_host(branch, context):
         return Decision(Why.NEEDS_HOST, cause)
     if forced != "node" and not calls and not writes_predicate:
         return Decision(Why.PREDICATED)
@@ -110,7 +111,7 @@ def _decide_on_device(branch: If, calls: list[Call], writes_predicate: bool, con
     return Decision(Why.NODES, in_capture=InCapture.NODE)
 
 
-def _why_it_needs_the_host(branch: If, context: Context) -> str:
+def why_it_needs_the_host(branch: If, context: Context) -> str:
     """Says what keeps the device from deciding this branch alone, if anything does."""
     for step in all_steps((branch,)):
         match step:
@@ -130,12 +131,13 @@ def _why_it_needs_the_host(branch: If, context: Context) -> str:
 
 
 def _predicated(region: Region, predicate: View, holds: bool) -> Region:
-    """Sets every kernel to run only if the predicate has this value."""
+    """Sets every kernel and generated contraction to run only if the predicate has this value."""
 
     def guard(step: Step) -> Step:
-        if not isinstance(step, Kernel):
+        if not isinstance(step, Kernel | Contraction):
             return step
-        value = Load(Access(predicate.buffer, predicate.dtype, Index.constant(predicate.offset, step.rank)))
+        rank = step.rank if isinstance(step, Kernel) else 0
+        value = Load(Access(predicate.buffer, predicate.dtype, Index.constant(predicate.offset, rank)))
         taken = value if holds else ~value
         return replace(step, when=taken if step.when is None else taken & step.when)
 
