@@ -1,5 +1,6 @@
 """The loop schedule of a tiled kernel: a loop over tiles, and inside it the sweeps of `ir.sweeps`."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -7,16 +8,23 @@ import torch
 
 from npu_inductor.codegen import templates
 from npu_inductor.codegen.triton.expressions import ExpressionWriter, combining, filled
+from npu_inductor.codegen.triton.memory import Address
+from npu_inductor.codegen.triton.passes.access_patterns import ownership
+from npu_inductor.codegen.triton.passes.column_sums import SummingKernel
 from npu_inductor.codegen.triton.passes.summaries import Summary, summaries_in
 from npu_inductor.codegen.triton.scope import Tile
+from npu_inductor.ir import sizes as sz
+from npu_inductor.ir.kernel import Store
 from npu_inductor.ir.scalar_ops import I64, identity
-from npu_inductor.ir.sweeps import Sweep, schedule
-from npu_inductor.ir.values import Const, Parameter, Reduce, Scan, Value, walk
+from npu_inductor.ir.sweeps import Sweep, needed, schedule
+from npu_inductor.ir.values import Const, Load, Parameter, Reduce, Scan, Value, walk
 
 
 class SweepText(NamedTuple):
     before: list[str]
     loops: list[str]
+    head: list[str]
+    guard: str | None  # the body is skipped unless it holds
     body: list[str]
 
 
@@ -26,6 +34,7 @@ class LoopSchedule:
     def __init__(self, writer: ExpressionWriter) -> None:
         self.writer, self.scope, self.kernel = writer, writer.scope, writer.scope.kernel
         self.carries: dict[Value, Tile] = {}
+        self.sums: dict[Store, Tile] = {}
         self.inner = self.scope.dims(self.kernel.inner_axes)
         self.looped = sorted(self.kernel.inner_axes - self.scope.tiling.whole)
         self.widening = ".to(tl.int64)" if self.scope.index_type == I64 else ""
@@ -35,6 +44,7 @@ class LoopSchedule:
         predicate = None if kernel.when is None else writer.evaluate(kernel.when).text
         for axis in scope.dims(scope.tiling.whole):
             scope.lines.append(f"i{axis} = tl.arange(0, {scope.extent(axis)}){self.widening}")
+        self._start_sums()
         prologue = scope.take_lines()
 
         tiles = self._outer_coordinates()
@@ -44,6 +54,9 @@ class LoopSchedule:
         self._compute(value for value in order.after if value in live)
         for store in order.stores:
             writer.store(store)
+        epilogue = scope.take_lines()
+        for store, total in self.sums.items():
+            writer.memory.store(store.access, self._own_sums(store), total)
         return templates.render(
             "triton/loops.py.j2",
             scope=scope,
@@ -51,9 +64,69 @@ class LoopSchedule:
             predicate=predicate,
             first_tile=f"tl.program_id(0){self.widening}",
             tiles=tiles,
+            unrolling=scope.tiling.unrolling,
             sweeps=sweeps,
-            epilogue=scope.take_lines(),
+            epilogue=epilogue,
+            finale=scope.take_lines(),
         )
+
+    def grid(self) -> tuple[tuple[int | str, int | str], ...]:
+        """Gives the size of each outer axis, and the step along it from one tile to the next."""
+        scope, kernel, tile = self.scope, self.kernel, self.scope.tiling
+        if isinstance(kernel, SummingKernel):
+            return ((scope.size(kernel.programs), 1),)
+        # A dim that spans a dynamic axis is listed too, so that nothing is launched when the axis is empty.
+        fixed = tile.whole | (set(range(kernel.outer)) - set(tile.dims))
+        steps = (tile.extents.get(axis, 1) if axis in fixed else f"TILE{axis}" for axis in range(kernel.outer))
+        return tuple(zip(map(scope.size, kernel.sizes[: kernel.outer]), steps))
+
+    def bytes_moved(self) -> int:
+        """Counts global memory traffic. An element counts for each sweep that loads it, and a combining store twice."""
+        kernel, loads = self.kernel, list(self.kernel.loads)
+        if self.looped:
+            loads = [load for load in loads if not kernel.axes_of[load] & kernel.inner_axes]
+            for sweep in schedule(kernel).sweeps:
+                loads += [value for value in needed(kernel, sweep.roots) if isinstance(value, Load)]
+        repeats = 2
+        if isinstance(kernel, SummingKernel):
+            tiles = (-(-sz.hint(kernel.sizes[k]) // self.scope.tiling.extents.get(k, 1)) for k in range(kernel.outer))
+            repeats = sz.hint(kernel.programs) + 2 * math.prod(tiles) * bool(self.looped)
+        stored = sum(kernel.footprint(store.access) * (repeats if store.combiner else 1) for store in kernel.stores)
+        return stored + sum(kernel.footprint(load.access) for load in loads)
+
+    def _start_sums(self) -> None:
+        """Clears the program's sums across the rows. They are on chip if a row is, and otherwise in memory."""
+        scope = self.scope
+        for store in self.kernel.stores if isinstance(self.kernel, SummingKernel) else ():
+            if not store.combiner:
+                continue
+            zeros = scope.let(filled(0, store.value.dtype, scope.shape(self.inner)), self.inner, "acc")
+            if not self.looped:
+                self.sums[store] = zeros
+                continue
+            before, loops = scope.take_lines(), [self._open_loop(axis) for axis in self.looped]
+            self.writer.memory.store(store.access, self._own_sums(store), zeros)
+            body = scope.take_lines()
+            scope.lines += before + [f"{'    ' * depth}for {header}:" for depth, header in enumerate(loops)]
+            scope.lines += ["    " * len(loops) + line for line in body]
+
+    def _own_sums(self, store: Store) -> Address:
+        address, stride = self.writer.memory.address(store.access, {}), self.scope.size(store.access.buffer.strides[0])
+        return address._replace(offset=f"tl.program_id(0){self.widening} * {stride} + {address.offset}")
+
+    def _add_to_sums(self, store: Store) -> None:
+        writer, scope = self.writer, self.scope
+        rows = scope.dims(range(self.kernel.outer))
+        terms = scope.broadcast(writer.padded(store.value, rows, 0), scope.tiling.dims)
+        total = writer.reduce(terms, "add", store.value.dtype, rows)
+        if not self.looped:
+            self._update(self.sums[store], total, "add", store.value.dtype)
+            return
+        address = self._own_sums(store)
+        scope.lines.append("tl.debug_barrier()")
+        total = scope.apply("{} + {}", writer.memory.load(store.access, address), total)
+        scope.lines.append("tl.debug_barrier()")
+        writer.memory.store(store.access, address, total)
 
     def _outer_coordinates(self) -> str:
         """Delinearizes the tile's number into coordinates, and returns the number of tiles."""
@@ -98,6 +171,9 @@ class LoopSchedule:
         before, outside = scope.take_lines(), dict(writer.tiles)
 
         loops = [self._open_loop(axis) for axis in self.looped]
+        owns = ownership(self.kernel)
+        guard = writer.evaluate(owns).text if owns else None
+        head = scope.take_lines()
         self._compute(values)
         partials = {reduce: self._accumulate(reduce) for reduce in reduces}
         for field in fields:
@@ -105,13 +181,16 @@ class LoopSchedule:
         if self.looped:
             self._join(summaries)
         for store in sweep.stores:
-            writer.store(store)
+            if store.combiner and isinstance(self.kernel, SummingKernel):
+                self._add_to_sums(store)
+            else:
+                writer.store(store)
         body = scope.take_lines()
         if self.looped:
             writer.tiles = outside | {field: self.carries[field] for field in fields}
         for reduce, partial in partials.items():
             writer.tiles[reduce] = writer.reduce(partial, reduce.combiner, reduce.dtype, self.inner)
-        return SweepText(before, loops, body)
+        return SweepText(before, loops, head, guard, body)
 
     def _open_loop(self, axis: int) -> str:
         """Writes the coordinate of a loop over an inner axis, and returns the loop's header."""

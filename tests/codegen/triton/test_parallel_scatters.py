@@ -1,5 +1,7 @@
 """Scatters run on many cores, and their results do not depend on the order in which programs or lanes run."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from support.triton_checks import run
 
 from npu_inductor.errors import KernelIndexError
 from npu_inductor.runtime.triton import interpreter, launcher
+from npu_inductor.targets import ascend, cuda
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
@@ -146,3 +149,31 @@ def test_a_gpu_moves_several_rows_at_once():
 
     plan, _ = run(function, (randn(50, 96), randint(0, 50, 900), randint(0, 50, 900)), target="cuda", atol=1e-4, rtol=0)
     assert len(plan.kernels[-1].tile) == 2 and plan.kernels[-1].tile[0] >= 8
+
+
+def test_ascend_keeps_several_rows_in_flight():
+    def function(x, senders, receivers):
+        return torch.zeros_like(x).index_add(0, receivers, x[senders])
+
+    plan, _ = run(function, (randn(50, 20), randint(0, 50, 170), randint(0, 50, 170)), atol=1e-4, rtol=0)
+    assert "loop_unroll_factor=4" in plan.kernels[-1].source
+
+
+IN_ORDER = {
+    "rows": (lambda x, i, s: x.index_reduce(0, i, s, "prod"), randn(30, 20), randint(0, 30, 64), randn(64, 20)),
+    "int64": (lambda x, i, s: x.scatter_add(1, i, s), *(randint(0, 30, 2, n) for n in (30, 64, 64))),
+    "pairs": (
+        lambda x, i, s: x.index_put((i, i.flip(0)), s, accumulate=True),
+        *(randint(-9, 9, 9, 9).char(), randint(-9, 9, 64), randint(-99, 99, 64).char()),
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "target"), [("rows", "ascend"), ("int64", "ascend"), ("pairs", "cuda")])
+def test_what_goes_in_order_is_shared_by_destination(name, target, launched, monkeypatch):
+    module = {"ascend": ascend, "cuda": cuda}[target]
+    describe, few = module.describe, {"cores": 6, "programs_per_core": 1, "max_programs": 6}
+    monkeypatch.setattr(module, "describe", lambda *args: dataclasses.replace(describe(*args), **few))
+    function, *args = IN_ORDER[name]
+    run(function, args, target=target, rtol=0, atol=0)
+    assert launched[-1][1] == 6

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from npu_inductor.codegen.triton.passes.atomics import use_atomics
+from npu_inductor.codegen.triton.passes.column_sums import fuse_column_sums
 from npu_inductor.codegen.triton.passes.legalize import legalize_kernels
 from npu_inductor.codegen.triton.passes.narrow_indices import narrow_indices
-from npu_inductor.codegen.triton.passes.parallel_writes import parallelize_writes
+from npu_inductor.codegen.triton.passes.parallel_writes import parallelize_writes, share_destinations
 from npu_inductor.codegen.triton.passes.select_tiles import select_tiles
 from npu_inductor.codegen.triton.passes.split_reduction import split_reductions
 from npu_inductor.codegen.triton.passes.summaries import allow_summaries
@@ -23,11 +24,13 @@ def _pass(name: str, change: Callable[[Program, TritonTarget], Program], optiona
 
 
 PASSES = [
+    _pass("fuse_column_sums", fuse_column_sums, optional=True),
     _pass("legalize", legalize_kernels, optional=False),
     _pass("summarise", allow_summaries, optional=True),
     _pass("split_reductions", split_reductions, optional=True),
     _pass("parallelize_writes", parallelize_writes, optional=True),
     _pass("use_atomics", use_atomics, optional=True),
+    _pass("share_destinations", share_destinations, optional=True),
     _pass("narrow_indices", narrow_indices, optional=True),
     _pass("select_tiles", select_tiles, optional=False),
 ]

@@ -72,10 +72,24 @@ def access_patterns(kernel: Kernel) -> dict[Access, AccessPattern]:
     found = {load.access: _pattern(kernel, load.access, frozenset()) for load in kernel.loads}
     for store in kernel.stores:
         varying = frozenset[int]().union(*(kernel.axes_of[value] for value in (store.value, *store.access.args)))
-        found[store.access] = _pattern(
-            kernel, store.access, frozenset(range(kernel.rank)) if store.combiner else varying
-        )
+        if store.combiner:  # one that does not scatter adds up a tile's rows on chip
+            varying = frozenset(range(kernel.rank) if kernel.scatters else ())
+        found[store.access] = _pattern(kernel, store.access, varying)
     return found
+
+
+def ownership(kernel: Kernel) -> Value | None:
+    """Finds the condition that a scatter's program owns the destination, if they are shared out.
+
+    It is the last term of every mask, and varies along an outer axis that no address does.
+    """
+    access = kernel.stores[0].access
+    if not kernel.scatters or access.mask is None:
+        return None
+    last = _pattern(kernel, access, frozenset()).terms[-1]
+    addressed = access.index.axes.union(*(kernel.axes_of[value] for value, _ in access.gathers))
+    is_shared = all(last in _pattern(kernel, store.access, frozenset()).terms for store in kernel.stores)
+    return last.value if is_shared and kernel.inner_axes and last.axes - addressed - kernel.inner_axes else None
 
 
 def _pattern(kernel: Kernel, access: Access, must_cover: frozenset[int]) -> AccessPattern:

@@ -21,7 +21,11 @@ def has_atomic(target: Target, combiner: str | None, dtype: torch.dtype) -> bool
 def use_atomics(program: Program, target: TritonTarget) -> Program:
     def variants(serial: KernelVariant) -> Iterator[KernelVariant]:
         kernel = serial.kernel
-        if kernel.inner_axes and all(has_atomic(target, one.combiner, one.access.dtype) for one in kernel.stores):
+        if (
+            kernel.scatters
+            and kernel.inner_axes
+            and all(has_atomic(target, one.combiner, one.access.dtype) for one in kernel.stores)
+        ):
             parallel = serial._replace(kernel=replace(kernel, outer=kernel.rank).simplified(), atomic=True)
             yield parallel
             if parallel.is_repeatable:

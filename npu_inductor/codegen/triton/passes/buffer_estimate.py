@@ -22,6 +22,7 @@ Needs = Iterator[tuple[Axes, int]]  # bytes for each element along some axes
 _WORD = 4
 _RESERVE = 2048  # bytes, for scalars and the temporaries of small tiles
 _COSTLY = 14  # an op of this cost or more is a sequence of instructions with temporaries of its own
+_ONE_INSTRUCTION = ("exp", "log", "sqrt")  # though costly
 _SCRATCH = {
     **dict.fromkeys(("cast", "where", "eq", "ne", "lt", "le", "gt", "ge", "round_f16", "round_bf16"), 1),
     "pow": 8,
@@ -62,6 +63,24 @@ class BufferEstimate:
             total += math.prod(shape[:-1]) * -(-shape[-1] // block) * block * width
         return total
 
+    def least_bytes(self, row: dict[int, int]) -> int:
+        """Estimates the need of one whole row without double buffering, where all buffers are reused.
+
+        The vendor's compiler falls back on that by itself.
+        """
+        kernel, dims = self.kernel, tuple(row)
+        if not self.target.has_dma or any(pattern.transfer(dims) is not Transfer.ROWS for pattern in self.patterns):
+            return self.bytes(row, kernel.inner_axes)
+        width = _peak(kernel, True, kernel.inner_axes)[kernel.inner_axes] + _WORD // 2
+        width += (_WORD + _WORD // 2) * sum(bool(store.combiner) for store in kernel.stores)
+        # These are made once, and kept for the whole kernel.
+        kept = {arg for arg, _, wider in self.broadcasts if isinstance(arg, Const) and wider & kernel.inner_axes}
+        width += _WORD * (len(kept) + sum(isinstance(value, Position) for value in kernel.values))
+        if any(extent != kernel.sizes[axis] for axis, extent in row.items()):
+            paddings = {(value.combiner, value.dtype) for value in kernel.values if isinstance(value, Reduce | Scan)}
+            width += _WORD * (2 + len(paddings))
+        return _RESERVE + width * math.prod(row.values())
+
     def _layout(self, dims: Dims, whole: Axes) -> list[tuple[Dims, int]]:
         """Returns the bytes needed for each element, by the dims that a value has."""
         looped = not self.kernel.inner_axes <= whole
@@ -85,6 +104,9 @@ class BufferEstimate:
                 padded = self.target.has_dma and (looped or not all(self._is_aligned(axis, dims) for axis in inner))
                 copies = looped + padded * min(2, len(dims))
                 yield self.kernel.axes_of[value] | inner, max(_WORD, value.dtype.itemsize) * copies
+        for store in self.kernel.stores:
+            if store.combiner and not self.kernel.scatters:
+                yield inner, store.value.dtype.itemsize
 
     def _coordinates(self, dims: Dims, whole: Axes) -> Needs:
         """Yields the lanes' numbers and their sum with the tile's start, and for a mask the size to compare with."""
@@ -146,31 +168,41 @@ def _scratch(value: Value) -> int:
     return 2 if isinstance(value, Checked) else isinstance(value, Position | Reduce)
 
 
-def _peak(kernel: Kernel, has_dma: bool) -> Counter[Axes]:
-    """Finds, for each set of axes, the most bytes per element that its values take at one time."""
+def _peak(kernel: Kernel, has_dma: bool, row: Axes = frozenset()) -> Counter[Axes]:
+    """Finds, for each set of axes, the most bytes per element that its values take at one time.
+
+    With `row`, it counts all that varies along those axes as one set, and transfers have no buffers of their own.
+    """
     last_use = {arg: place for place, value in enumerate(kernel.values) for arg in value.args}
-    for store in kernel.stores:
+    for store in () if row else kernel.stores:
         last_use |= dict.fromkeys((store.value, *store.access.args), len(kernel.values))
     # These live in the buffers that the DMA fills and empties, which are counted apart.
-    staged = {load for load in kernel.loads if load.access.dtype.itemsize >= _WORD}
-    staged |= {store.value for store in kernel.stores if store.access.dtype.itemsize >= _WORD}  # type: ignore[misc]
+    staged: set[Value] = {load for load in kernel.loads if load.access.dtype.itemsize >= _WORD}
+    staged |= {store.value for store in kernel.stores if store.access.dtype.itemsize >= _WORD}
 
     def width(value: Value) -> int:
-        return 0 if has_dma and value in staged else max(_WORD, value.dtype.itemsize)
+        return 0 if has_dma and value in staged and not row else max(_WORD, value.dtype.itemsize)
+
+    def kind(axes: Axes) -> Axes:
+        return row if axes & row else axes
 
     live: Counter[Axes] = Counter()
     peak: Counter[Axes] = Counter()
     for place, value in enumerate(kernel.values):
-        axes = kernel.axes_of[value]
-        working = axes | kernel.inner_axes if isinstance(value, Reduce) else axes
+        axes = kind(kernel.axes_of[value])
+        working = kind(axes | kernel.inner_axes) if isinstance(value, Reduce) else axes
         before = live[working]
         for arg in set(value.args):
             if last_use[arg] == place:
-                live[kernel.axes_of[arg]] -= width(arg)
+                live[kind(kernel.axes_of[arg])] -= width(arg)
         live[axes] += width(value)
         # A result takes the place of an operand that it outlives.
         # A thread needs temporaries only for the element that it is at.
         scratch = has_dma * _scratch(value) * max(_WORD, width(value))
+        if row and isinstance(value, Op) and value.name in _ONE_INSTRUCTION:
+            scratch = _WORD
         peak[working] = max(peak[working], max(before, live[working]) + scratch)
         peak[axes] = max(peak[axes], live[axes])
+        if value not in last_use:
+            live[axes] -= width(value)
     return peak

@@ -1,29 +1,31 @@
 """Shares a scatter's stores among the cores, with the last write to each element still winning.
 
 Stores whose order cannot matter need nothing more. For the rest, an integer atomic maximum first finds the last writer
-of each destination, and then only those write.
+of each destination, and then only those write. What must still go in order is shared out by destination.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from npu_inductor.codegen.triton.passes.atomics import has_atomic
 from npu_inductor.codegen.triton.passes.narrow_indices import LIMIT
-from npu_inductor.codegen.triton.passes.tiling import SMALL_TILE
-from npu_inductor.codegen.triton.passes.variants import Split, map_splits
+from npu_inductor.codegen.triton.passes.tiling import BUSY, SMALL_TILE, fills
+from npu_inductor.codegen.triton.passes.variants import KernelVariant, Split, map_splits, map_variants
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.buffers import Buffer
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.scalar_ops import I32, I64
-from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Position, Value
-from npu_inductor.passes.extents import all_of, at_most
+from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Position, Value, cast, op
+from npu_inductor.passes.extents import all_of, at_most, within_bounds
 from npu_inductor.targets.triton import TritonTarget
 
 # Fewer writes than this, made one after another, take less time than two more launches.
 MANY_WRITES = 64
+_GOLDEN = 40503  # 2^16 over the golden ratio, whose multiples spread evenly
 
 
 def parallelize_writes(program: Program, target: TritonTarget) -> Program:
@@ -42,6 +44,47 @@ def parallelize_writes(program: Program, target: TritonTarget) -> Program:
             yield Split.of([kernel])
 
     return map_splits(program, splits)
+
+
+def share_destinations(program: Program, target: TritonTarget) -> Program:
+    """Gives each destination of an ordered scatter to one program, which goes through all indices and takes its own."""
+
+    def variants(variant: KernelVariant) -> list[KernelVariant]:
+        kernel = variant.kernel
+        if not (kernel.scatters and kernel.inner_axes):
+            return [variant]
+        if sz.known_le(sz.product(kernel.sizes[kernel.outer :]), MANY_WRITES - 1) or not (keys := _keys(kernel)):
+            return [variant]
+        apart = frozenset[int]().union(*(kernel.axes_of[key] for key in keys))
+        least = {axis: max(1, within_bounds(kernel.sizes[axis], 1)) for axis in range(kernel.outer)}
+        width = math.prod(size for axis, size in least.items() if axis not in apart)
+        tiles = math.prod(least.values()) // width * max(1, width // SMALL_TILE)
+        if tiles >= BUSY * target.cores:
+            return [variant]
+        slots = target.cores * target.programs_per_core
+        owners = next(count for count in range(slots // tiles, slots + 1) if fills(count * tiles, target))
+        return [variant._replace(kernel=_owned(kernel, owners))]
+
+    return map_variants(program, variants)
+
+
+def _keys(kernel: Kernel) -> list[Value]:
+    """Lists the checked indices that all stores use. Stores that collide are alike in them."""
+    first, *others = ([value for value, _ in store.access.gathers] for store in kernel.stores)
+    return [key for key in first if isinstance(key, Checked) and all(key in gathers for gathers in others)]
+
+
+def _owned(kernel: Kernel, owners: int) -> Kernel:
+    """Adds a first axis of owners. A hash of the indices picks one, so that a crowded range is shared too."""
+    rank = kernel.rank + 1
+    kernel = kernel.over((owners, *kernel.sizes), kernel.outer + 1, [Index.axis(k, rank) for k in range(1, rank)])
+    hashed: Value = Const(0, I32)
+    for key in _keys(kernel):
+        hashed = (hashed + cast(key, I32)) * _GOLDEN
+    owns = op("shr", (hashed & 0xFFFF) * owners, 16).eq(Position(Index.axis(0, rank), I32))
+    accesses = (store.access for store in kernel.stores)
+    masked = (access._replace(mask=owns if access.mask is None else access.mask & owns) for access in accesses)
+    return replace(kernel, stores=tuple(store._replace(access=new) for store, new in zip(kernel.stores, masked)))
 
 
 def _with_outer(kernel: Kernel, axes: frozenset[int]) -> Kernel:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from npu_inductor.codegen.triton.passes.summaries import summaries_in, summarise
+from npu_inductor.codegen.triton.passes.tiling import BUSY, fills
 from npu_inductor.codegen.triton.passes.variants import Split, map_splits
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.buffers import Buffer
@@ -26,7 +27,6 @@ from npu_inductor.targets.triton import TritonTarget
 
 _WORTH_SPLITTING = 1 << 15  # elements that one core would go through
 _WORTH_BALANCING = 1 << 17  # the same, where cores are idle only during the last rows
-_BUSY = 0.9  # the share of the cores that is enough
 _LEAST_PART, _MORE_PARTS = 1 << 12, 8
 _COLUMNS = 32  # neighbours in memory that are worth no more than one core
 
@@ -106,7 +106,7 @@ def _joined(kernel: Kernel, parts: dict[Reduce, Load]) -> dict[Value, Value]:
 def _cuts(kernel: Kernel, target: TritonTarget) -> Iterator[_Cut]:
     """Yields each cut of a simplified kernel that is worth making at some sizes."""
     reduces = any(isinstance(value, Reduce) for value in kernel.values)
-    if not reduces or kernel.scans or kernel.scatters or kernel.reads & kernel.writes:
+    if not reduces or kernel.scans or any(store.scatters for store in kernel.stores) or kernel.reads & kernel.writes:
         return
     sizes, inner = kernel.sizes, sorted(kernel.inner_axes)
     rows, length = sz.product(sizes[: kernel.outer]), sz.product(sizes[kernel.outer :])
@@ -118,8 +118,8 @@ def _cuts(kernel: Kernel, target: TritonTarget) -> Iterator[_Cut]:
     most_together = within_bounds(together, _COLUMNS)
     most_work = within_bounds(length, target.cores * _WORTH_SPLITTING) * most_together
     least_busy = max(1, within_bounds(rows, 1) // most_together)
-    too_many = math.ceil(target.cores * _BUSY)
-    if sz.is_static(rows) and sz.known_le(_WORTH_BALANCING, length * together) and not _fills(least_busy, target):
+    too_many = math.ceil(target.cores * BUSY)
+    if sz.is_static(rows) and sz.known_le(_WORTH_BALANCING, length * together) and not fills(least_busy, target):
         too_many = least_busy + 1
     if most_work < _WORTH_SPLITTING or least_busy >= too_many:
         return
@@ -140,16 +140,11 @@ def _cuts(kernel: Kernel, target: TritonTarget) -> Iterator[_Cut]:
             yield _Cut(all_of([wanted, *longest]), bounded, axis, parts)
 
 
-def _fills(programs: int, target: TritonTarget) -> bool:
-    """Tells whether so many equal tasks keep the cores busy until the last is done."""
-    return programs >= _BUSY * target.cores * math.ceil(programs / target.cores)
-
-
 def _parts(size: sz.Size, rows: int, most: int, target: TritonTarget) -> int:
     """Chooses a number of parts near one for each program. Parts of equal length need no mask."""
     ideal = min(most, max(2, target.cores * target.programs_per_core // rows))
     near = range(max(1, ideal * 3 // 4), min(most, ideal + _MORE_PARTS) + 1)
-    return min(near, key=lambda n: (not _fills(rows * n, target), sz.divide(size, n) is None, abs(n - ideal)))
+    return min(near, key=lambda n: (not fills(rows * n, target), sz.divide(size, n) is None, abs(n - ideal)))
 
 
 def _substituted(kernel: Kernel, known: dict[Value, Value]) -> Kernel:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from npu_inductor.codegen.triton.passes.access_patterns import Transfer, access_patterns
+from npu_inductor.codegen.triton.passes.access_patterns import Transfer, access_patterns, ownership
 from npu_inductor.codegen.triton.passes.buffer_estimate import BufferEstimate
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.kernel import Kernel
@@ -23,9 +23,12 @@ from npu_inductor.targets.triton import TritonTarget
 
 _MAX_DIMS = 3
 _MAX_CHOICES = 6  # axes that are considered as dims
+BUSY = 0.9  # the share of the cores that is enough
 SMALL_TILE = 2048  # elements; a smaller tile is not worth another core
 _DYNAMIC_TILE = 4096  # elements; room for sizes that turn out larger than the first call's
 _SHORTEST_DYNAMIC, _SHORTEST_DYNAMIC_ROW = 8, 128
+_ROW_STEP = 512
+_IN_FLIGHT = 8  # transfers in one direction that a core has events to wait for
 _MANY_TRIPS = 1024
 # The shapes that alternatives are sought for: the points in all, and the length of the dynamic axes that are short.
 _PROBES = ((1 << 26, 1000), (1 << 26, 100), (1 << 26, 4), (1 << 17, 4))
@@ -40,6 +43,7 @@ class Tiling:
     extents: dict[int, int]  # of each dim by its axis, outermost first
     whole: frozenset[int]  # dims that span their axis, so that there is no loop over it
     buffer_bytes: int
+    unrolling: int = 1  # of the loop over tiles; each copy of its body has buffers of its own
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -57,7 +61,17 @@ def choose(kernel: Kernel, target: TritonTarget, any_size: bool = False, adjusta
     With `any_size`, no dim spans a dynamic axis. With `adjustable` none spans any, so that all may shrink.
     """
     search = _Search(kernel, target, any_size or adjustable, adjustable)
-    return search.grown(search.best())
+    return search.unrolled(search.grown(search.best()))
+
+
+def fills(programs: int, target: TritonTarget) -> bool:
+    """Tells whether so many equal tasks keep the cores busy until the last is done."""
+    return programs >= BUSY * target.cores * math.ceil(programs / target.cores)
+
+
+def holds_a_row(kernel: Kernel, target: TritonTarget) -> bool:
+    """Tells whether the rows are contiguous, and one of the example's fits on chip."""
+    return _Search(kernel, target).one_row() is not None
 
 
 def alternatives(kernel: Kernel, target: TritonTarget, given: Sequence[Tiling]) -> list[Tiling]:
@@ -82,7 +96,7 @@ def alternatives(kernel: Kernel, target: TritonTarget, given: Sequence[Tiling]) 
         tiling, ratios = offers.pop(min(range(len(offers)), key=lambda k: excess(map(min, left, offers[k][1]))))
         if excess(map(min, left, ratios)) < excess(left):
             left = list(map(min, left, ratios))
-            chosen.append(tiling)
+            chosen.append(search.unrolled(tiling))
     return chosen
 
 
@@ -135,12 +149,15 @@ class _Search:
         self.sizes = [max(1 if sz.is_static(size) else _SHORTEST_DYNAMIC, sz.hint(size)) for size in kernel.sizes]
         self.dynamic = {axis for axis, size in enumerate(kernel.sizes) if not sz.is_static(size)}
         self.spannable = set() if adjustable else {axis for axis in range(kernel.rank) if axis not in self.dynamic}
-        if self.sweeps > 1 and not any_size:
+        # Sums across the rows stay on chip only beside a whole row.
+        self.wants_rows = self.sweeps > 1 or (not kernel.scatters and any(store.combiner for store in kernel.stores))
+        if self.wants_rows and not any_size:
             self.spannable |= kernel.inner_axes
         # Stores that may collide are made one after another.
-        self.tileable = [
-            axis for axis in range(kernel.outer if kernel.scatters else kernel.rank) if kernel.sizes[axis] not in (0, 1)
-        ]
+        # A program skips those that it does not own, one at a time.
+        scalar = kernel.axes_of[owns] if (owns := ownership(kernel)) else frozenset()
+        axes = range(kernel.outer if kernel.scatters else kernel.rank)
+        self.tileable = [axis for axis in axes if kernel.sizes[axis] not in (0, 1) and axis not in scalar]
 
     def at(self, sizes: list[int]) -> "_Search":
         """Moves the search to other sizes."""
@@ -150,21 +167,27 @@ class _Search:
     def best(self) -> Tiling:
         """Gives the fastest tiling by the estimate, unless that reads a row again which could stay on chip."""
         found = min(self.tilings(), key=self.rank)
-        is_read_again = self.sweeps > 1 and not self.kernel.inner_axes <= found.whole
-        return (is_read_again and self._one_row()) or found
+        is_read_again = self.wants_rows and not self.kernel.inner_axes <= found.whole
+        return (is_read_again and self.one_row()) or found
 
-    def _one_row(self) -> Tiling | None:
+    def one_row(self) -> Tiling | None:
         """Gives the tile that spans the inner axes and no other, if the row is contiguous and there is room for it."""
         inner = self.kernel.inner_axes
         largest = max(self.patterns, key=lambda pattern: self.kernel.footprint(pattern.access))
         dims = tuple(sorted(inner))
         if len(dims) > _MAX_DIMS or not inner <= self.spannable.intersection(self.tileable):
             return None
-        extents = {axis: self._span(axis, step) for axis, step in self.estimate.alignment(dims).items()}
-        if math.prod(extents.values()) > self.target.max_row or not largest.has_rows(dims):
-            return None
-        needed = self.estimate.bytes(extents, inner)
-        return Tiling(extents, inner, needed) if needed <= self.target.row_bytes else None
+        steps = self.estimate.alignment(dims)
+        roomy = {axis: self._span(axis, step) for axis, step in steps.items()}
+        # A dynamic row gets less room to grow in, if that is all there is.
+        snug = {axis: min(roomy[axis], self._rounded(self.sizes[axis], _ROW_STEP, up=True)) for axis in dims}
+        for extents in (roomy, snug) if largest.has_rows(dims) else ():
+            needed = self.estimate.bytes(extents, inner)
+            if needed > self.target.buffer_bytes:
+                needed = self.estimate.least_bytes(extents)
+            if math.prod(extents.values()) <= self.target.max_row and needed <= self.target.most_bytes:
+                return Tiling(extents, inner, needed)
+        return None
 
     def tilings(self) -> Iterator[Tiling]:
         def promise(axis: int) -> tuple[bool, int]:
@@ -230,7 +253,8 @@ class _Search:
                 others = math.prod(self._trips(k, extents) for k in range(self.kernel.outer) if k != axis)
                 rounds = -(-trips * others // self.slots)
                 across = math.prod(extents.values()) // extents[axis]
-                worthwhile = max(1, self.sizes[axis] * across // SMALL_TILE)
+                in_order = math.prod(self.sizes[self.kernel.outer :]) if self.kernel.scatters else 1
+                worthwhile = max(1, self.sizes[axis] * across * in_order // SMALL_TILE)
                 trips = max(trips, min(rounds * self.slots // others, worthwhile))
             if trips > 1:
                 even = self._rounded(-(-self.sizes[axis] // trips), steps[axis], up=True)
@@ -287,6 +311,23 @@ class _Search:
         rereads = 1 if kernel.inner_axes <= tiling.whole else max(1, self.sweeps)
         return loops, rereads * trip
 
+    def unrolled(self, tiling: Tiling) -> Tiling:
+        """Keeps several rows of a gather or scatter in flight, where DMA moves each by itself."""
+        kernel, dims = self.kernel, tiling.dims
+        rows = [pattern for pattern in self.patterns if pattern.axes.intersection(dims)]
+        if not self.target.has_dma or kernel.inner_axes or not any(pattern.gathered for pattern in rows):
+            return tiling
+        if any(pattern.transfer(dims) is not Transfer.ROWS for pattern in rows):
+            return tiling
+        # The vendor's compiler adds one more copy of the body, for the trips that are left over.
+        stores = sum(pattern.access.buffer in kernel.writes for pattern in rows)
+        count = _IN_FLIGHT // (self.target.copies * max(stores, len(rows) - stores))
+        count = min(count, self.target.buffer_bytes // tiling.buffer_bytes - 1)
+        is_long = any(axis in self.dynamic for axis in range(kernel.outer)) or self._tiles(tiling) >= count * self.slots
+        if count < 2 or not is_long:
+            return tiling
+        return replace(tiling, buffer_bytes=tiling.buffer_bytes * (count + 1), unrolling=count)
+
     def grown(self, tiling: Tiling) -> Tiling:
         extents, steps = dict(tiling.extents), self.estimate.alignment(tiling.dims)
         for axis in reversed(tiling.dims):
@@ -298,4 +339,6 @@ class _Search:
                 if wanted > extents[axis]:
                     limit = self._rounded(wanted, steps[axis], up=False)
                     extents[axis] = max(extents[axis], self._largest(extents, axis, limit, steps[axis]))
+        if extents == tiling.extents:
+            return tiling
         return Tiling(extents, tiling.whole, self.estimate.bytes(extents, tiling.whole))
