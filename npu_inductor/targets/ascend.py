@@ -119,6 +119,7 @@ def describe(device: torch.device, soc: str | None = None, cann_version: str | N
         cores=cores,
         max_programs=min(cores, GRID_LIMIT),
         buffer_bytes=data.buffer_kib * 1024,
+        max_row=1 << 20,
         copies=2,
         align_bytes=32,
         powers_of_two=False,

@@ -35,7 +35,7 @@ def verdicts(plan):
 
 
 def assert_vendor_accepts(found):
-    """Accepted, and with double buffering."""
+    """Accepted, and with double buffering, which only a whole row may give up in order to be read once."""
     by_soc = {}
     for plan in found:
         if plan.target == "ascend":
@@ -46,7 +46,9 @@ def assert_vendor_accepts(found):
     for soc, kernels in by_soc.items():
         for kernel, verdict in zip(kernels, vendor_check.check(kernels, soc, python.parents[1] / "verdicts")):
             assert verdict.error is None, f"{verdict.error}\n{kernel.source}"
-            assert verdict.double_buffered, f"no room for double buffering with {kernel.constants}\n{kernel.source}"
+            is_one_row = len(kernel.tile) == 1 and not kernel.constants
+            problem = f"no room for double buffering with {kernel.constants}\n{kernel.source}"
+            assert verdict.double_buffered or is_one_row, problem
 
 
 def assert_compiles_for_sm90(plan):

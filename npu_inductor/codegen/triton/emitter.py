@@ -8,15 +8,12 @@ from npu_inductor.codegen.triton.contractions.fragments import Fragments, Shared
 from npu_inductor.codegen.triton.contractions.template import Templated
 from npu_inductor.codegen.triton.expressions import ExpressionWriter
 from npu_inductor.codegen.triton.loops import LoopSchedule
-from npu_inductor.codegen.triton.passes.tiling import Tiling
 from npu_inductor.codegen.triton.passes.variants import Dispatch, KernelVariant
 from npu_inductor.codegen.triton.scope import Scope
 from npu_inductor.ir import sizes as sz
-from npu_inductor.ir import sweeps
 from npu_inductor.ir.buffers import Buffer
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.steps import Region, Step
-from npu_inductor.ir.values import Load
 from npu_inductor.plan.triton_abi import WARPS
 from npu_inductor.targets.base import Target
 from npu_inductor.targets.triton import TritonTarget
@@ -100,20 +97,15 @@ class TritonEmitter(Emitter):
         kernel, tile = variant.kernel, variant.tiling
         assert tile is not None
         scope = Scope(kernel, tile, self.target, variant.index_type)
-        # A dim that spans a dynamic axis is listed too, so that nothing is launched when the axis is empty.
-        grid = []
-        for axis in range(kernel.outer):
-            step = tile.extents.get(axis, 1) if axis in tile.whole or axis not in tile.dims else f"TILE{axis}"
-            grid.append((scope.size(kernel.sizes[axis]), step))
-        text = LoopSchedule(ExpressionWriter(scope, self.fault_code, variant.atomic)).render()
-        bytes_moved = _bytes_moved(kernel, tile)
+        loops = LoopSchedule(ExpressionWriter(scope, self.fault_code, variant.atomic))
+        grid, text, bytes_moved = loops.grid(), loops.render(), loops.bytes_moved()
         name = self.register(
             kernel,
             text,
             "#",
             signature=scope.signature,
             constants=scope.constants,
-            grid=tuple(grid),
+            grid=grid,
             max_programs=tuning.max_programs(kernel, self.target),
             tile=tuple(tile.extents.values()),
             buffer_bytes=tile.buffer_bytes,
@@ -128,14 +120,3 @@ def _merit(variant: KernelVariant) -> plan.Computed:
     """Returns what is False at sizes that the variant cannot serve, and otherwise the greater the faster it is."""
     serves = sz.to_plain(variant.serves)
     return plan.Computed(serves if variant.time is None else ("and", serves, ("div", _NEVER, ("max", variant.time, 1))))
-
-
-def _bytes_moved(kernel: Kernel, tile: Tiling) -> int:
-    """Counts global memory traffic. An element counts for each sweep that loads it, and a combining store twice."""
-    loads = list(kernel.loads)
-    if not kernel.inner_axes <= tile.whole:
-        loads = [load for load in loads if not kernel.axes_of[load] & kernel.inner_axes]
-        for sweep in sweeps.schedule(kernel).sweeps:
-            loads += [value for value in sweeps.needed(kernel, sweep.roots) if isinstance(value, Load)]
-    stored = sum(kernel.footprint(store.access) * (2 if store.combiner else 1) for store in kernel.stores)
-    return stored + sum(kernel.footprint(load.access) for load in loads)

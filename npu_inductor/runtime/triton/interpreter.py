@@ -197,6 +197,7 @@ class KernelInterpreter:
             *((owner, "reduce", self._reduce) for owner in (tl, tl.core)),
             *((owner, "associative_scan", self._scan) for owner in (tl, tl.core)),
             (tl.core, "validate_block_shape", math.prod),
+            (tl, "range", lambda *bounds, **hints: self.range(*bounds)),
         ]
         if self.dialect.any_tile_size:
             patches.append((tl, "arange", self._arange))
