@@ -31,7 +31,9 @@ def lowering(*names: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for name in names:
-            _LOWERINGS[name if name.startswith(("prims.", "npu_inductor.")) else f"aten.{name}"] = function
+            _LOWERINGS[name if name.startswith(("prims.", "npu_inductor.", "transformers.")) else f"aten.{name}"] = (
+                function
+            )
         return function
 
     return register
