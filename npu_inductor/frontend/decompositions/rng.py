@@ -109,13 +109,15 @@ def _multinomial(p: torch.Tensor, count: int, replacement: bool = False, *, gene
     p = p.to(torch.promote_types(p.dtype, torch.float32))
     least, most = p.amin(-1, keepdim=True), p.amax(-1, keepdim=True)
     holds = (least >= 0) & (most > 0) & (most < math.inf)
-    weights = p / ops.checked.default(most, holds, "probabilities hold inf, nan or an element < 0, or are all 0")
+    most = ops.checked.default(most, holds, "probabilities hold inf, nan or an element < 0, or are all 0")
+    tiny = torch.finfo(p.dtype).tiny
+    weights = p * (1 / most.clamp(tiny, 1 / tiny))  # near 1 at most, so that nothing below overflows
     if count == 1 or not replacement:
         # Each category arrives after an exponential time whose rate is its weight, and the first to arrive are taken.
         speeds = weights / _waiting_times(weights)
         return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices.contiguous()
     # Sums of integers are exact in any order, so a category of no weight never gets a share by rounding.
-    shares = (weights * (2.0**30 / weights.sum(-1, keepdim=True))).round().int()
+    shares = (weights * (2.0**30 / weights.sum(-1, keepdim=True)) + 0.5).int()
     ends = shares.cumsum(-1, dtype=torch.int32)
     word, _ = _words(ends.new_empty((*p.shape[:-1], count)))
     points = ((word.long() & 0xFFFFFFFF) * ends[..., -1:] >> 32).int()
