@@ -64,7 +64,11 @@ def test_experts_that_are_gathered():
 
 
 def test_sampling_is_one_replay():
-    warpers = transformers.TemperatureLogitsWarper(0.7), transformers.TopKLogitsWarper(9), transformers.TopPLogitsWarper(0.8)
+    warpers = (
+        transformers.TemperatureLogitsWarper(0.7),
+        transformers.TopKLogitsWarper(9),
+        transformers.TopPLogitsWarper(0.8),
+    )
 
     def sample(scores):
         for warper in warpers:

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support import triton_checks
+from support.device_checks import cond
 from support.harness import TARGETS, check, compile_for
 
 from npu_inductor.errors import KernelError, KernelIndexError
@@ -83,3 +84,14 @@ def test_gathered_weights_are_not_copied(target):
     )
     with pytest.raises(KernelIndexError):
         compile_for(chosen, target)(x, weights, torch.tensor([0, 5, 1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_in_a_branch_and_under_check_numerics(target):
+    def function(x, weights, offsets, taken):
+        return cond(taken, lambda x: torch._grouped_mm(x, weights, offsets), lambda x: x + 1, (x,))
+
+    calls = [(whole(9, 16), whole(2, 16, 16), ends(4, 9), torch.tensor(taken)) for taken in (True, False)]
+    for options in ({}, {"check_numerics": True}):
+        check(function, *calls[0], more=calls[1:], target=target, options=options)
