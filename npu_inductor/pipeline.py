@@ -20,7 +20,7 @@ from npu_inductor.passes.control_flow import (
 from npu_inductor.passes.cost_model import capture_if_launch_bound
 from npu_inductor.passes.cse import eliminate_common_subexpressions
 from npu_inductor.passes.dce import eliminate_dead_code
-from npu_inductor.passes.fusion import biases, concatenations, epilogues, foreach, inline, merge
+from npu_inductor.passes.fusion import biases, chosen_matrices, concatenations, epilogues, foreach, inline, merge
 from npu_inductor.passes.in_place import reuse_intermediates, update_in_place
 from npu_inductor.passes.key_spans import find_key_spans
 from npu_inductor.passes.quantisation.products import fuse_dequantisation, reads_integers
@@ -52,6 +52,7 @@ PORTABLE = [
     *_if_it_branches(Pass("merge_conds", simplify.merge_conds), _RESOLVE_KNOWN, _DCE),
     *_if_it_branches(Pass("hoist", hoist_sink.hoist), _DCE, Pass("sink", hoist_sink.sink)),
     *_if_it_branches(Pass("if_convert", if_convert.if_convert)),
+    Pass("read_chosen_matrices", chosen_matrices.read_chosen_matrices),
     _DCE,
     Pass("fuse_dequantisation", fuse_dequantisation, applies=reads_integers),
     Pass("align_matmuls", align_matmuls),

@@ -95,6 +95,22 @@ enum class Formula {
 // quantised_matmul.cpp. A program builds only the instances that it calls.
 template <Code, Formula> void npu_quantised_matmul(Context& ctx, const QuantisedMatmul& problem);
 
+// Products of parts of A[batch, m, k] and B[batch, k, n], one for each of `count` integers. `ir.Grouping` says how.
+struct GroupedMatmul {
+  enum Grouping : i64 { kRows, kDepth, kChoices } grouping;
+  Element element, out_element;
+  i64 count, m, n, k;
+  const void* a;
+  i64 a_batch, a_m, a_k;
+  const void* b;
+  i64 b_batch, b_k, b_n;
+  void* out;
+  i64 out_batch, out_m, out_n;
+  const void* groups;
+  i64 groups_stride, groups_are_wide;  // int64, and otherwise int32
+  int fault;                           // for offsets that decrease, or lie outside the matrix
+};
+
 // A 2-d convolution of fp32 images whose channel stride is 1. The epilogue sees batch 0, m = the flat index of
 // (image, output row, output column), and n = the output channel.
 struct Convolution {
@@ -158,6 +174,7 @@ struct AttentionGradients {
 extern "C" {
 void npu_matmul(Context& ctx, const Matmul& problem);            // matmul.cpp
 void npu_integer_matmul(Context& ctx, const IntegerMatmul& problem);  // integer_matmul.cpp
+void npu_grouped_matmul(Context& ctx, const GroupedMatmul& problem);  // grouped_matmul.cpp
 void npu_convolution(Context& ctx, const Convolution& problem);  // convolution.cpp
 void npu_attention(Context& ctx, const Attention& problem);      // attention.cpp
 // `problem.out` and `problem.logsumexp` hold what the forward wrote.

@@ -4,6 +4,7 @@ Each operand has its own element type, and sums are kept in fp32 or wider. Until
 step also holds the library call that does the same.
 """
 
+import enum
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from npu_inductor.ir.nodes import Call
 from npu_inductor.ir.scalar_ops import F32, STORAGE
 from npu_inductor.ir.sizes import Scalar, Size
 from npu_inductor.ir.steps import Origin, Resources, Step, resources, union
-from npu_inductor.ir.values import Access, Load, Parameter, Value, cast, walk
+from npu_inductor.ir.values import Access, Fault, Load, Parameter, Value, cast, walk
 from npu_inductor.plan.def_use import leaves
 
 Pair = tuple[Size, Size]  # along the height and the width
@@ -240,6 +241,52 @@ class QuantisedMatmul(Product):
     @property
     def flops(self) -> int:
         return 2 * sizes.hint(sizes.product((*self.out.shape, self.a.shape[-1])))
+
+
+class Grouping(enum.Enum):
+    """Says what the integers of a grouped matmul mean. A range begins where the one before it ends."""
+
+    ROWS = enum.auto()  # where each range of rows ends: out[0, range] = a[0, range] · b[g]. Any further rows are zero.
+    DEPTH = enum.auto()  # where each range of k ends: out[g] = a[0, :, range] · b[0, range]
+    CHOICES = enum.auto()  # which matrix to take, checked already: out[g] = a[g] · b[groups[g]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupedMatmul(Contraction):
+    """Multiplies parts of `a` [batch, m, k] and `b` [batch, k, n] that integers on the device pick, one a group."""
+
+    a: View
+    b: View
+    out: View
+    groups: View
+    grouping: Grouping
+
+    @property
+    def fault(self) -> Fault:
+        return Fault(f"offsets decrease, or lie outside the matrix, in {self.origins[0].text}", is_index=False)
+
+    @property
+    def busy_groups(self) -> int:
+        """Estimates how many groups may have work."""
+        count = sizes.hint(self.groups.numel)
+        return min(count, sizes.hint(self.a.shape[1])) if self.grouping is Grouping.ROWS else count
+
+    @property
+    def operands(self) -> tuple[object, ...]:
+        return self.a, self.b, self.groups
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        return (self.out,)
+
+    @property
+    def flops(self) -> int:
+        return 2 * sizes.hint(sizes.product((*self.a.shape, self.b.shape[2])))
+
+    @property
+    def bytes_moved(self) -> int:
+        unread = max(sizes.hint(self.b.shape[0]) - self.busy_groups, 0)
+        return super().bytes_moved - unread * sizes.hint(sizes.product(self.b.shape[1:])) * self.b.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -16,6 +16,7 @@ from npu_inductor.ir.contractions import (
     AttentionBackward,
     Contraction,
     Convolution,
+    GroupedMatmul,
     Lambda,
     Matmul,
     Product,
@@ -44,6 +45,8 @@ def has_routine(step: Contraction, target: Target) -> bool:
     if any(0 in view.shape for view in views):
         return False
     match step:
+        case GroupedMatmul():
+            return True
         case QuantisedMatmul() | Matmul(a=View(dtype=torch.int8 | torch.uint8), b=View(dtype=torch.int8)):
             return True
         case Matmul(a=a, b=b):
@@ -78,6 +81,8 @@ def why_not_generated(step: Contraction, target: Target) -> str:
             if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0]:
                 return "its tensors differ in their batch or heads"
             return "" if q.dtype == k.dtype == v.dtype and q.dtype in ELEMENTS else f"a matrix unit takes no {q.dtype}"
+        case GroupedMatmul():
+            return ""
     return f"no template generates {step.title}"
 
 

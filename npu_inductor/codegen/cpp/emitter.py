@@ -110,6 +110,7 @@ class CppEmitter(Emitter):
         else:
             routine = routine_of(step)
             self._routines[routine.file, routine.instance] = None
+            self._routines.update(dict.fromkeys((file, "") for file in routine.calls))
             writer = CallWriter(step, self.target.lanes, self.fault_code)
         form = writer.form()
         function = Prototype(NAME, writer.text.parameters())

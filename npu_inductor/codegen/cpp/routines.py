@@ -19,6 +19,7 @@ from npu_inductor.ir.contractions import (
     AttentionBackward,
     Contraction,
     Convolution,
+    GroupedMatmul,
     Matmul,
     Product,
     QuantisedMatmul,
@@ -34,6 +35,7 @@ class Routine(NamedTuple):
     problem: str  # the struct that describes a call
     file: str
     users: tuple[str, ...] = ()  # the torch functions that may come down to it
+    calls: tuple[str, ...] = ()  # the files of other routines that it needs
 
     @property
     def instance(self) -> str:
@@ -44,6 +46,7 @@ class Routine(NamedTuple):
 
 ROUTINES: dict[type[Contraction], Routine] = {
     Matmul: Routine("npu_matmul", "Matmul", "matmul.cpp", ("linear", "addmm", "mm", "bmm")),
+    GroupedMatmul: Routine("npu_grouped_matmul", "GroupedMatmul", "grouped_matmul.cpp", calls=("matmul.cpp",)),
     Convolution: Routine("npu_convolution", "Convolution", "convolution.cpp", ("conv1d", "conv2d")),
     Attention: Routine(
         "npu_attention", "Attention", "attention.cpp", ("scaled_dot_product_attention", "flex_attention")
@@ -100,6 +103,8 @@ class CallWriter:
             if isinstance(step, AttentionBackward):
                 gradients = ", ".join(map(self._heads, (step.grad, *step.gradients)))
             epilogue, problem = self._score_mod(step), self._attention(step)
+        elif isinstance(step, GroupedMatmul):
+            problem = self._grouped(step)
         else:
             assert isinstance(step, Product)
             epilogue = self._epilogue(step)
@@ -134,6 +139,15 @@ class CallWriter:
             layout = view and (self._pointer(view), _ELEMENTS[view.dtype], self._sizes(*quantised.groups(step, view)))
             lines.append(_braced(*layout or ()))
         return [*lines, _braced(*(_ELEMENTS[dtype] for dtype in quantised.rounding(step)))]
+
+    def _grouped(self, step: GroupedMatmul) -> list[str]:
+        a, out, groups = step.a, step.out, step.groups
+        return [
+            f"GroupedMatmul::k{step.grouping.name.title()}, {_ELEMENTS[a.dtype]}, {_ELEMENTS[out.dtype]}",
+            self._sizes(*groups.shape, *out.shape[1:], a.shape[2]),
+            *(f"{self._pointer(view)}, {self._sizes(*view.strides)}" for view in (a, step.b, out, groups)),
+            f"{int(groups.dtype == torch.int64)}, {self.text.faults.setdefault(step.fault, 'fault')}",
+        ]
 
     def _convolution(self, step: Convolution) -> list[str]:
         x, out = step.a.permute(CHANNELS_LAST), step.out.permute(CHANNELS_LAST)

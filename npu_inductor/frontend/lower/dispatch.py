@@ -65,7 +65,7 @@ class Dispatcher:
             return self._library(op, call, plain)
         if op.namespace == "npu" and (cast := vendor.CASTS.get(op.overloadpacket.__name__)):  # from a decomposition
             return self._decompose(op, cast, call)
-        if op.namespace not in ("aten", "prims", "npu_inductor"):
+        if op.namespace not in ("aten", "prims", "npu_inductor") and not find_lowering(op):
             raise Unsupported(Reason.EFFECT if "c10d" in op.namespace else Reason.CUSTOM_OP)
         if self.b.options.random == "eager" and op.namespace == "aten" and rng_ops.draws(op, call.args, call.kwargs):
             raise Unsupported(Reason.OPTION, 'random is "eager"')

@@ -15,6 +15,8 @@ from npu_inductor.ir.contractions import (
     AttentionBackward,
     Contraction,
     Convolution,
+    GroupedMatmul,
+    Grouping,
     Lambda,
     Matmuls,
     Product,
@@ -100,6 +102,8 @@ class Interpreter:
                     self.run((*step.parts, step.consumer) if step.consumer else step.parts)
                 case QuantisedMatmul():
                     self._quantised(step)
+                case GroupedMatmul():
+                    self._grouped(step)
                 case Product():
                     self._product(step)
                 case Attention():
@@ -155,6 +159,19 @@ class Interpreter:
         self.run((function.over(source.whole, result.whole, ()),))
         del self.state[source]
         return self.state.pop(result)
+
+    def _grouped(self, step: GroupedMatmul) -> None:
+        a, b, groups = self.view(step.a).float(), self.view(step.b).float(), self.view(step.groups).tolist()
+        out = self.view(step.out).zero_()
+        for group, (begin, end) in enumerate(zip([0, *groups], groups)):
+            if step.grouping is Grouping.CHOICES:
+                out[group] = a[group] @ b[end]
+            elif not begin <= end <= a.shape[1 if step.grouping is Grouping.ROWS else 2]:
+                raise KernelError(step.fault.message)
+            elif step.grouping is Grouping.ROWS:
+                out[0, begin:end] = a[0, begin:end] @ b[group]
+            else:
+                out[group] = a[0, :, begin:end] @ b[0, begin:end]
 
     def _attention(self, step: Attention) -> None:
         if isinstance(step, AttentionBackward):

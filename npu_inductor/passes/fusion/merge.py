@@ -18,6 +18,8 @@ from npu_inductor.targets.base import Target
 # How many steps back a partner is looked for. It keeps compile time linear, and lifetimes short.
 _VERTICAL_REACH, _HORIZONTAL_REACH = 128, 32
 
+_BESIDE_A_SCAN = 3  # vector instructions, which the latency of the scan's own additions hides
+
 
 def fuse_vertically(program: Program, context: Context) -> Program:
     """Merges producers with their consumers."""
@@ -38,11 +40,19 @@ def is_legal(kernel: Kernel, target: Target) -> bool:
         return False
     if kernel.inner_axes and max(kernel.depth_of.values()) > target.max_depth:
         return False
+    if kernel.scans and not target.launch_bound and _slows_down_to_a_scan(kernel):
+        return False
     if not target.float_indices:
         indices = walk(value for access in kernel.accesses for value, _ in access.gathers)
         if any(value.dtype.is_floating_point for value in indices):
             return False
     return not has_race(kernel)
+
+
+def _slows_down_to_a_scan(kernel: Kernel) -> bool:
+    """Tells whether there is more than a little work beside a scan along memory, which goes one element at a time."""
+    along_memory = all(1 not in store.access.index.strides[: kernel.outer] for store in kernel.stores)
+    return along_memory and (kernel.cost > _BESIDE_A_SCAN or max(kernel.depth_of.values()) > 0)
 
 
 def has_race(kernel: Kernel) -> bool:

@@ -34,6 +34,9 @@ class SharedScope(Scope):
     def signature(self) -> dict[str, str]:
         return super().signature | ({FAULT: "*i32"} if self.checks else {})
 
+    def scalar(self, value: sz.Scalar, dtype: torch.dtype) -> str:
+        return self.variables.get(value) or super().scalar(value, dtype)
+
     def enter(self, kernel: Kernel, extents: Extents) -> None:
         self.kernel, self.extents = kernel, extents
         lengths = {axis: self.constants.get(name) or int(name) for axis, name in extents.items()}

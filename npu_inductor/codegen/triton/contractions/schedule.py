@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_inductor.codegen.triton.contractions.attention import AttentionTemplate, PartialAttention, split_keys
+from npu_inductor.codegen.triton.contractions.grouped import GroupedTemplate
 from npu_inductor.codegen.triton.contractions.matmul import MatmulTemplate
 from npu_inductor.codegen.triton.contractions.template import Template, Templated, Variant
 from npu_inductor.codegen.triton.passes.legalize import legalize
 from npu_inductor.codegen.triton.passes.narrow_indices import narrow
-from npu_inductor.ir.contractions import Attention, Contraction, Matmul, Matmuls
+from npu_inductor.ir.contractions import Attention, Contraction, GroupedMatmul, Matmul, Matmuls
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import I32, I64
@@ -23,6 +24,7 @@ TEMPLATES: dict[type[Contraction], Callable[[Any, TritonTarget, bool], Template]
     Matmuls: MatmulTemplate,
     Attention: AttentionTemplate,
     PartialAttention: AttentionTemplate,
+    GroupedMatmul: GroupedTemplate,
 }
 
 
