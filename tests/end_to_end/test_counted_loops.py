@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 import npu_inductor
 from npu_inductor import plan as plans
 
+switch = getattr(torch._higher_order_ops, "switch", None)
 torch_map = getattr(map_module, "map", map_module)
 
 
@@ -173,14 +174,14 @@ def test_an_associative_scan(mode):
     check(function, torch.randn(5, 3), torch.randn(5, 3), backward=True, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.skipif(not hasattr(torch, "switch"), reason="torch.switch came in torch 2.14")
+@pytest.mark.skipif(switch is None, reason="switch came in torch 2.14")
 @pytest.mark.parametrize("target", ["host", "ascend"])
 def test_a_switch(target):
     def function(index, x, w):
         sides = (lambda x: x.sin(), lambda x: x @ w, lambda x: x.softmax(0))
         if torch.compiler.is_compiling():
-            return torch.switch(index, sides, (x,))
-        return sides[min(max(int(index), 0), 2)](x) + 0 * w.sum()
+            return switch(index, sides, (x,)) + w.sum()
+        return sides[min(max(int(index), 0), 2)](x) + w.sum()
 
     calls = [(torch.tensor(index), torch.randn(3, 3), torch.randn(3, 3)) for index in (0, 1, 2, -4, 9)]
     report = check(function, *calls[0], more=calls[1:], target=target, backward=True)
