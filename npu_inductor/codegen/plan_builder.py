@@ -14,6 +14,7 @@ from npu_inductor.ir.steps import buffers_in, name_order
 from npu_inductor.ir.strategies import Cond, Decision, Why
 from npu_inductor.ir.tools.printer import dtype_name
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
+from npu_inductor.passes.cost_model import copy_budget
 from npu_inductor.passes.extents import ample
 from npu_inductor.runtime.torch_internals import to_literal
 from npu_inductor.targets.base import Nodes, Target
@@ -46,8 +47,10 @@ def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.
         ),
         branches=tuple(map(_branch, program.branches)),
         graphs=program.graphs,
+        copy_budget=copy_budget(program, target) if program.graphs else None,
         has_nodes=None if target.nodes is Nodes.UNTRIED else target.nodes is Nodes.WORK,
         reads_storage=program.reads_storage,
+        trains=program.trains,
         outline=outline.entries(program, emitter.names),
         lines=outline.user_lines(program),
         eager_launches=program.eager_launches,

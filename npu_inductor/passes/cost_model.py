@@ -15,6 +15,8 @@ from npu_inductor.ir.steps import Region, Step, all_steps
 from npu_inductor.ir.strategies import Strategy
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
+from npu_inductor.passes.control_flow.float_arguments import read_floats_from_memory
+from npu_inductor.plan.copies import NEGLIGIBLE_BYTES, OUT_VARIANTS
 from npu_inductor.plan.def_use import leaves
 from npu_inductor.targets.base import Nodes, Target
 from npu_inductor.targets.costs import Extent, Kind, Work, op_work
@@ -31,27 +33,53 @@ def capture_if_launch_bound(program: nodes.Program, context: Context) -> nodes.P
     target, options = context
     if options.graphs != "auto" or program.graphs or options.check_numerics:
         return program
-    used = (resource for step in all_steps(program.steps) for resource in step.own_reads | step.own_writes)
     if not target.has_device_graphs or target.nodes is Nodes.CAPTURE_REFUSED:
         return program
-    if any(isinstance(resource, Buffer) and sizes.symbols(resource.shape) for resource in used):
+    if any(map(_is_dynamic, all_steps(program.steps))):
         return program
     captured = replace(program, graphs=True)
-    direct, replayed = (target.costs.time_us(work_of(form, target)) for form in (program, captured))
-    return captured if replayed * _WORTH_CAPTURING < direct else program
+    # Nobody asked for a graph, so it must pay even if no address repeats but those of parameters and updated inputs.
+    given = {holder for holder in program.inputs if isinstance(holder, Buffer) and holder.device == target.device}
+    staged = (given - {*program.static_inputs, *dependence.written(program.steps)}) & dependence.uses(
+        program.steps
+    ).keys()
+    replayed = [*_copies(staged), *work_of(captured, target), *_copies(_results(program))]
+    if target.costs.time_us(replayed) * _WORTH_CAPTURING < target.costs.time_us(work_of(program, target)):
+        return read_floats_from_memory(captured, target)
+    return program
 
 
 def work_of(program: nodes.Program, target: Target, launches: _Launches = lambda step: (0,)) -> list[Work]:
-    """Lists the work of a warm call."""
+    """Lists the work of a warm call, whose inputs and results have the addresses of an earlier one."""
     work = _Walk(target, program.graphs, launches).region(program.steps)
     if not any(piece.replayed for piece in work):
         return work
-    # A graph has fixed addresses, so other inputs are copied in, and results and updates are copied out.
-    given = {holder for holder in program.inputs if isinstance(holder, Buffer) and holder.device == target.device}
-    staged = (given - set(program.static_inputs)) & dependence.uses(program.steps).keys()
-    results = {view.buffer for view in program.outputs if isinstance(view, View)} - given
-    copied_back = results | (staged & dependence.written(program.steps))
-    return [*_copies(staged), *_with_replays(work), *_copies(copied_back)]
+    steps, results = list(all_steps(program.steps)), _results(program)
+    calls = (step for step in steps if isinstance(step, nodes.Call) and not why_not_capturable(step, target))
+    copied = [made for call in calls if call.op not in OUT_VARIANTS for made in leaves(call.results) if made in results]
+    inside = [piece._replace(replayed=True) for made in copied for piece in _copies({made})]
+    loops = [step for step in steps if isinstance(step, nodes.LoopStep)]
+    if inside and not loops and all(piece.kind is not Kind.NODE for piece in work):
+        if sum(piece.bytes for piece in inside) // 2 > max(copy_budget(program, target), NEGLIGIBLE_BYTES):
+            return _Walk(target, False, launches).region(program.steps)
+    return [*_with_replays(work), *inside, *_copies(results & dependence.uses(tuple(loops)).keys())]
+
+
+def copy_budget(program: nodes.Program, target: Target) -> int:
+    """Estimates the bytes that a device can copy in the time that a replay saves. Steps of dynamic size move none."""
+    direct, replayed = (
+        _Walk(target, graphs, lambda step: (0,), True).region(program.steps) for graphs in (False, True)
+    )
+    saved_us = target.costs.time_us(direct) - target.costs.time_us(_with_replays(replayed))
+    return max(0, int(saved_us * target.costs.bytes_per_s / 2e6))
+
+
+def _is_dynamic(step: Step) -> bool:
+    return any(isinstance(used, Buffer) and sizes.symbols(used.shape) for used in step.own_reads | step.own_writes)
+
+
+def _results(program: nodes.Program) -> set[Buffer]:
+    return {view.buffer for view in program.outputs if isinstance(view, View) and view.buffer not in program.given}
 
 
 def _copies(buffers: set[Buffer]) -> list[Work]:
@@ -70,9 +98,13 @@ class _Walk:
     target: Target
     graphs: bool
     launches: _Launches
+    skips_dynamic_traffic: bool = False
 
     def region(self, steps: Region) -> list[Work]:
-        return [work for step in steps for work in self.step(step)]
+        return [self.counted(step, work) for step in steps for work in self.step(step)]
+
+    def counted(self, step: Step, work: Work) -> Work:
+        return work._replace(bytes=0, flops=0) if self.skips_dynamic_traffic and _is_dynamic(step) else work
 
     def step(self, step: Step) -> list[Work]:
         match step:

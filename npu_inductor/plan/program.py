@@ -60,8 +60,11 @@ class Plan(Tagged, tag="Plan"):
     soc: str | None = None
     cann: str | None = None
     graphs: bool = False  # whether it is captured and replayed
+    # The bytes that a replay may copy and still be no slower than launching, were no tensor's size dynamic.
+    copy_budget: int | None = None
     has_nodes: bool | None = None  # whether it was made for conditional nodes, if that made a difference
     reads_storage: bool = False  # it may reach parts of an input's storage that a copy of the input would lack
+    trains: bool = False  # it is a forward or a backward
     outline: tuple[Entry, ...] = ()
     lines: dict[str, str] = field(default_factory=dict)  # the user's code at each location
     eager_launches: int = 0  # the traced ops that compute something

@@ -1,5 +1,7 @@
 """Makes the functions that run a loaded plan."""
 
+import functools
+
 import torch
 from torch.autograd import forward_ad
 
@@ -9,14 +11,24 @@ from npu_inductor.plan import def_use
 from npu_inductor.plan.expressions import identifier
 from npu_inductor.runtime import torch_internals
 from npu_inductor.runtime.device_graphs.cutting import device_function
+from npu_inductor.runtime.device_graphs.memory import GraphMemory
 from npu_inductor.runtime.function_writer import Function
 from npu_inductor.runtime.plan_writer import LoadedPlan, PlanWriter
 
 
 class Executable(LoadedPlan):
+    @functools.cached_property
+    def graph_memory(self) -> GraphMemory:
+        return GraphMemory(torch.device(self.plan.device))
+
+    def share_graph_memory(self, other: "Executable") -> None:
+        """Has the functions that are made from now on use the pool of another part of the same program."""
+        if self.on_device and other.plan.device == self.plan.device:
+            self.graph_memory = other.graph_memory
+
     def function(self, boxed: bool = False) -> Function:
         """Makes the plan's function. A boxed one takes one list and empties it, so that inputs can be freed early."""
-        return device_function(self, boxed) if self.on_device else PlanWriter(self).program(boxed)
+        return device_function(self, boxed, self.graph_memory) if self.on_device else PlanWriter(self).program(boxed)
 
 
 def with_restrided_inputs(executable: Executable) -> Function:

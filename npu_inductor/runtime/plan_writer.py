@@ -13,9 +13,9 @@ import torch
 
 from npu_inductor import plan as plans
 from npu_inductor.errors import KernelError
-from npu_inductor.plan import def_use
+from npu_inductor.plan import copies, def_use
 from npu_inductor.plan.expressions import identifier, to_python, to_python_tuple
-from npu_inductor.runtime import torch_internals
+from npu_inductor.runtime import arena, torch_internals
 from npu_inductor.runtime.function_writer import Function, FunctionWriter
 from npu_inductor.runtime.host import huge_pages, native, recycling, toolchain
 
@@ -58,6 +58,7 @@ class PlanWriter(FunctionWriter):
     def __init__(self, loaded: LoadedPlan) -> None:
         super().__init__("<npu_inductor plan>", loaded.constants)
         self.loaded, self.plan, self.launcher, self.on_device = loaded, loaded.plan, loaded.launcher, loaded.on_device
+        self._views: dict[str, str] = {}  # the variable that holds the place in the arena of each tensor that has one
 
     def program(self, boxed: bool) -> Function:
         names = [identifier(given.name) if given else f"_{k}" for k, given in enumerate(self.plan.inputs)]
@@ -85,7 +86,29 @@ class PlanWriter(FunctionWriter):
         return f"({''.join(f'{output(value)}, ' for value in self.plan.outputs)})"
 
     def body(self) -> None:
-        self.steps(self.plan.steps)
+        self.with_arena(self.plan.steps)
+
+    def with_arena(self, steps: plans.Region) -> None:
+        """Writes steps whose intermediates share one allocation on the device."""
+        planned = arena.plan_arena(steps, self.plan) if self.on_device else None
+        if planned is None:
+            return self.steps(steps)
+        self.steps(steps[: planned.first])
+        self._tensor(plans.Tensor("arena", "uint8", (planned.nbytes,), (1,), self.plan.device))
+        bases = {place.dtype: identifier(f"arena_{place.dtype}") for place in planned.places.values()}
+        for dtype, base in bases.items():
+            self.line(f"{base} = arena.view({self.dtype(dtype)})")
+        views = {place: f"arena{k}" for k, place in enumerate(dict.fromkeys(planned.places.values()))}
+        carve = self.hold(torch_internals.fastest_view(torch.device(self.plan.device)))
+        for (dtype, shape, strides, offset), view in views.items():
+            self.line(
+                f"{view} = {carve}({bases[dtype]}, {to_python_tuple(shape)}, {to_python_tuple(strides)}, {offset})"
+            )
+        self._views = {name: views[place] for name, place in planned.places.items()}
+        self.steps(steps[planned.first : planned.last + 1])
+        self.step(plans.Free(("arena", *bases.values(), *views.values())))
+        self._views = {}
+        self.steps(steps[planned.last + 1 :])
 
     def guarded(self) -> contextlib.AbstractContextManager[None]:
         """Opens the block in which torch's ops are called."""
@@ -98,8 +121,7 @@ class PlanWriter(FunctionWriter):
         plan = self.plan
         self.bind(plan.bindings)
         prepared = [given.name for given in plan.inputs if isinstance(given, plans.Tensor) and self._has_formats(given)]
-        # A graph works on its own copy of an input.
-        restored = [identifier(name) for name in plan.mutated if plan.graphs or name in prepared]
+        restored = [identifier(name) for name in plan.mutated if name in prepared]
         calls_torch = any(isinstance(step, plans.Call | plans.While) for step in plans.all_steps(plan.steps))
         launcher_calls_torch = self.launcher and (
             plan.graphs or not self.on_device or self.launcher.has_formats(plan.device)
@@ -112,8 +134,8 @@ class PlanWriter(FunctionWriter):
                     self.line(f"{self.hold(self.launcher)}.faults.report(False)")
                 for name in restored:
                     self.line(f"{name}_given = {name}")
-                for name in prepared:
-                    self.line(f"{name} = {self.hold(self.launcher)}.prepare({name})")
+                if listed := "".join(f"{identifier(name)}, " for name in prepared):
+                    self.line(f"[{listed}] = {self.hold(self.launcher)}.prepare_all({listed})")
             yield
             for name in restored if self.on_device else ():
                 self.line(f"if {name} is not {name}_given: {self.hold(self.launcher)}.restore({name}_given, {name})")
@@ -191,7 +213,7 @@ class PlanWriter(FunctionWriter):
                 self._native(step)
             case plans.Launch():
                 assert self.launcher
-                self.line(f"{self.hold(self.launcher.bind(step))}({', '.join(map(self.argument, step.args))})")
+                self.line(f"{self.hold(self.launcher.bind(step))}.launch({', '.join(map(self.argument, step.args))})")
             case plans.Call():
                 self._call(step)
             case plans.Assign():
@@ -206,7 +228,11 @@ class PlanWriter(FunctionWriter):
                 raise TypeError(f"{step!r} is not a step")
 
     def _tensor(self, step: plans.Tensor) -> None:
-        if step.device != "cpu":
+        if step.name in self._views:
+            made = self._views[step.name]
+        elif self.launcher and self.on_device and step.device == self.plan.device:
+            made = f"{self.hold(self.launcher.allocate)}({self.layout(step)})"
+        elif step.device != "cpu":
             sizes = f"{to_python_tuple(step.shape)}, {to_python_tuple(step.strides)}"
             device = self.hold(torch.device(step.device))
             made = f"{self.hold(torch.empty_strided)}({sizes}, dtype={self.dtype(step.dtype)}, device={device})"
@@ -246,6 +272,9 @@ class PlanWriter(FunctionWriter):
         return self.on_device and step.op == "aten._to_copy.default" and not self.is_on_device(step.args[0])
 
     def _call(self, step: plans.Call) -> None:
+        if isinstance(step.results, plans.Tensor) and step.results.name in self._views:
+            self._tensor(step.results)
+            step = copies.with_out(step)
         op = self.hold(torch_internals.upload if self.uploads(step) else torch_internals.find_op(step.op))
         args = [*map(self.argument, step.args)]
         if step.kwargs:

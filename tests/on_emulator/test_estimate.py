@@ -26,7 +26,7 @@ def test_a_launch_bound_program_is_captured(count, settings, replays):
     same(result, model(x).cpu())
     ours = report.estimate.compiled
     assert (cost.graph_replays, cost.host_syncs) == (ours.replays, ours.syncs) == (replays, 0)
-    assert ours.launches == 2 * count + 2 * replays  # the input is copied in, and the result out
+    assert ours.launches == 2 * count
     assert report.estimate.eager.launches == spent(model, x)[1].kernel_launches
 
 

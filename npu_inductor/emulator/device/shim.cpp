@@ -14,6 +14,8 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
+#include <tuple>
 
 namespace {
 
@@ -23,9 +25,22 @@ constexpr int POOLED_STREAMS = 32;  // Stream 0 is the default, and 1 to 32 are 
 constexpr int ALL_STREAMS = -1;
 constexpr int POISON = 0xFF;  // NaN in every float type and -1 in every integer, so that a stray read shows.
 
+struct Block {
+  int device;
+  int stream;
+  size_t size;
+  void* data;
+  int64_t pool;
+
+  // As in the vendor's allocator, a block serves only its own stream, and of equal ones the lowest is taken.
+  bool operator<(const Block& other) const {
+    return std::tie(device, stream, size, data) < std::tie(other.device, other.stream, other.size, other.data);
+  }
+};
+
 struct Pool {
   int graphs = 0;
-  std::multimap<std::pair<int, size_t>, void*> free_blocks;  // By device and size.
+  std::set<Block> free_blocks;
 };
 
 struct State {
@@ -54,13 +69,6 @@ int checked_index(c10::Device device) {
 
 // Memory.
 
-struct Block {
-  void* data;
-  size_t size;
-  int device;
-  int64_t pool;
-};
-
 size_t size_class(size_t bytes) {
   size_t step = 512;
   while (step * 16 < bytes) step *= 2;
@@ -72,29 +80,30 @@ void free_block(void* context) {
   std::lock_guard<std::mutex> lock(state.mutex);
   state.allocated[block->device] -= block->size;
   if (auto own = state.graph_pools.find(block->pool); own != state.graph_pools.end()) {
-    own->second.free_blocks.insert({{block->device, block->size}, block->data});
+    own->second.free_blocks.insert(*block);
   } else if (state.graph_pools.empty()) {
     std::free(block->data);
   } else {
     // A graph may have captured this address. As on a card, replaying it then reads garbage and does not crash.
     std::memset(block->data, POISON, block->size);
-    state.shared_pool.free_blocks.insert({{block->device, block->size}, block->data});
+    state.shared_pool.free_blocks.insert(*block);
   }
 }
 
 struct DeviceMemory final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
-    const int index = current_device;
+    const int index = current_device, stream = current_stream[index];
     const c10::Device device(NPU, index);
     if (bytes == 0) return {nullptr, device};
     const size_t size = size_class(bytes);
     std::lock_guard<std::mutex> lock(state.mutex);
-    auto capture = state.pool_of_recording.find(state.recording[index][current_stream[index]]);
+    auto capture = state.pool_of_recording.find(state.recording[index][stream]);
     const int64_t pool = capture == state.pool_of_recording.end() ? 0 : capture->second;
     auto& free_blocks = (pool ? state.graph_pools[pool] : state.shared_pool).free_blocks;
     void* data;
-    if (auto found = free_blocks.find({index, size}); found != free_blocks.end()) {
-      data = found->second;
+    auto found = free_blocks.lower_bound({index, stream, size});
+    if (found != free_blocks.end() && found->device == index && found->stream == stream && found->size == size) {
+      data = found->data;
       free_blocks.erase(found);
     } else {
       data = std::aligned_alloc(512, size);
@@ -103,7 +112,7 @@ struct DeviceMemory final : c10::Allocator {
     }
     state.allocated[index] += size;
     state.peak[index] = std::max(state.peak[index], state.allocated[index]);
-    return {data, new Block{data, size, index, pool}, free_block, device};
+    return {data, new Block{index, stream, size, data, pool}, free_block, device};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
 } device_memory;
@@ -312,6 +321,16 @@ int64_t npu_allocated(int64_t device) { return state.allocated[device]; }
 int64_t npu_peak(int64_t device) { return state.peak[device]; }
 void npu_reset_peak(int64_t device) { state.peak[device] = state.allocated[device]; }
 
+// Counts the bytes that graphs keep for their intermediates, which no tensor holds.
+int64_t npu_pooled(int64_t device) {
+  std::lock_guard<std::mutex> lock(state.mutex);
+  int64_t bytes = 0;
+  for (const auto& [number, pool] : state.graph_pools) {
+    for (const Block& block : pool.free_blocks) bytes += block.device == device ? block.size : 0;
+  }
+  return bytes;
+}
+
 void npu_begin_recording(int64_t device, int64_t stream, int64_t recording, int64_t pool) {
   std::lock_guard<std::mutex> lock(state.mutex);
   state.pool_of_recording[recording] = pool;
@@ -336,11 +355,11 @@ void npu_retain_pool(int64_t pool) {
 void npu_release_pool(int64_t pool) {
   std::lock_guard<std::mutex> lock(state.mutex);
   if (--state.graph_pools[pool].graphs > 0) return;
-  for (auto& [key, data] : state.graph_pools[pool].free_blocks) std::memset(data, POISON, key.second);
+  for (const Block& block : state.graph_pools[pool].free_blocks) std::memset(block.data, POISON, block.size);
   state.shared_pool.free_blocks.merge(state.graph_pools[pool].free_blocks);
   state.graph_pools.erase(pool);
   if (!state.graph_pools.empty()) return;
-  for (auto& [key, data] : state.shared_pool.free_blocks) std::free(data);
+  for (const Block& block : state.shared_pool.free_blocks) std::free(block.data);
   state.shared_pool.free_blocks.clear();
 }
 

@@ -24,8 +24,8 @@ _SOURCE = Path(__file__).with_name("shim.cpp")
 # By number of arguments. Each takes 64-bit integers, and returns one or nothing.
 _FUNCTIONS = {
     0: "device",
-    1: "set_device stream allocated peak reset_peak end_recording retain_pool release_pool make_resizable "
-    "mark_as_number",
+    1: "set_device stream allocated pooled peak reset_peak end_recording retain_pool release_pool "
+    "make_resizable mark_as_number",
     2: "set_stream recording",
     4: "begin_recording",
 }

@@ -97,6 +97,11 @@ def memory_allocated(device: DeviceLike = None) -> int:
     return shim.library().npu_allocated(index_of(device))
 
 
+def memory_reserved(device: DeviceLike = None) -> int:
+    """Counts tensors and the pools of graphs, as a card does once its cache has been emptied."""
+    return memory_allocated(device) + shim.library().npu_pooled(index_of(device))
+
+
 def max_memory_allocated(device: DeviceLike = None) -> int:
     return shim.library().npu_peak(index_of(device))
 

@@ -4,8 +4,10 @@ The side not taken must have no effect, so it may hold no check and no gather. A
 other without arithmetic, so a NaN does not leak.
 """
 
+import functools
 import math
 from collections import Counter
+from dataclasses import replace
 
 from npu_inductor.ir import dependence, nodes, rewriting, sizes
 from npu_inductor.ir.buffers import Buffer, View
@@ -14,7 +16,7 @@ from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Region, Resource, Step
 from npu_inductor.ir.strategies import Decision, Why
-from npu_inductor.ir.values import Access, Load, where
+from npu_inductor.ir.values import Access, Load, Reduce, Value, where
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.strategy import record_decisions
 from npu_inductor.targets.base import Target
@@ -60,6 +62,67 @@ def if_convert(program: Program, context: Context) -> Program:
     return record_decisions(program.map_regions(convert), decisions)
 
 
+def merge_sides(program: Program, context: Context) -> Program:
+    """Makes one kernel of a branch whose sides have each fused into one loop nest, the same for both.
+
+    This comes after fusion, so it serves the chains that `if_convert` leaves: a link is one launch, and one to join
+    the reduction for the next predicate.
+    """
+    target, decisions = context.target, {}
+    if context.options.branches not in ("auto", "kernel") or not target.launch_bound:
+        return program
+
+    def merge(step: Step) -> Step:
+        if not isinstance(step, nodes.If) or (merged := _merged(step)) is None:
+            return step
+        if not _pays(step, sorted(merged.writes, key=lambda buffer: buffer.name), target, chained=False):
+            return step
+        decisions[step.conds] = Decision(Why.SELECT)
+        return merged
+
+    return record_decisions(program.map_regions(lambda region: tuple(map(merge, region))), decisions)
+
+
+def _merged(branch: nodes.If) -> Kernel | None:
+    predicate = branch.predicate
+    match branch.regions:
+        case ((Kernel() as then,), (Kernel() as otherwise,)) if isinstance(predicate, View):
+            pass
+        case _:
+            return None
+    theirs = {store.access: store.value for store in otherwise.stores}
+    if (then.sizes, then.outer, {store.access for store in then.stores}) != (
+        otherwise.sizes,
+        otherwise.outer,
+        {*theirs},
+    ):
+        return None
+    if predicate.buffer in branch.writes or not all(_is_harmless(k) and not k.scans for k in (then, otherwise)):
+        return None
+    holds = Load(Access(predicate.buffer, predicate.dtype, Index.constant(predicate.offset, then.rank)))
+
+    @functools.cache
+    def select(ours: Value, other: Value) -> Value:
+        """Selects ahead of a reduction that both sides have, so that it is done once."""
+        differing = [pair for pair in zip(ours.args, other.args) if pair[0] is not pair[1]]
+        is_alike = [arg.dtype for arg in ours.args] == [arg.dtype for arg in other.args]
+        if len(differing) == 1 and is_alike and ours.rebuild(other.args) is other:
+            if isinstance(ours, Reduce) or then.depth_of[differing[0][0]]:
+                return ours.rebuild([select(*pair) for pair in zip(ours.args, other.args)])
+        return ours if ours is other else where(holds, ours, other)
+
+    stores = tuple(store._replace(value=select(store.value, theirs[store.access])) for store in then.stores)
+    merged = replace(then, stores=stores, origins=tuple(dict.fromkeys((*then.origins, *otherwise.origins))))
+    ours, other, both = (sum(isinstance(value, Reduce) for value in k.values) for k in (then, otherwise, merged))
+    return merged if both == ours == other else None
+
+
+def _is_harmless(kernel: Kernel) -> bool:
+    """Tells whether a kernel may be computed although its side is not taken."""
+    gathers = any(access.gathers for access in kernel.accesses)
+    return not (kernel.may_fail_to_launch or kernel.scatters or kernel.checks or gathers or kernel.when is not None)
+
+
 def _chained(program: Program) -> set[tuple[int, ...]]:
     """Finds the conds whose predicates come from reductions, if there are many."""
     reduced: set[Resource] = set()
@@ -79,9 +142,7 @@ def _results(branch: nodes.If, everywhere: Counter[Resource], writers: Counter[R
     # A host predicate may be all that keeps a side's sizes in range.
     if not isinstance(branch.predicate, View) or len(kernels) < len(steps):
         return None
-    if any(kernel.may_fail_to_launch for kernel in kernels):
-        return None
-    if any(k.inner_axes or k.scatters or k.checks or any(access.gathers for access in k.accesses) for k in kernels):
+    if any(kernel.inner_axes or not _is_harmless(kernel) for kernel in kernels):
         return None
     own, inside = Counter(buffer for kernel in kernels for buffer in kernel.writes), dependence.uses(steps)
     results = sorted((buffer for buffer in own if everywhere[buffer] > inside[buffer]), key=lambda buffer: buffer.name)

@@ -10,8 +10,7 @@ from npu_inductor.ir.nodes import Call, If, Program
 from npu_inductor.ir.steps import Region, Step
 from npu_inductor.ir.values import Access, Load
 from npu_inductor.passes import Context
-
-_WITH_OUT = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm", "matmul")}
+from npu_inductor.plan.copies import OUT_VARIANTS
 
 
 def use_out_variants(program: Program, context: Context) -> Program:
@@ -20,14 +19,14 @@ def use_out_variants(program: Program, context: Context) -> Program:
     def in_side(side: Region) -> Region:
         steps = list(side)
         for call in side:
-            if not (isinstance(call, Call) and call.op in _WITH_OUT and isinstance(call.results, Buffer)):
+            if not (isinstance(call, Call) and call.op in OUT_VARIANTS and isinstance(call.results, Buffer)):
                 continue
             made, later = call.results, steps[steps.index(call) + 1 :]
             copy = next((step for step in later if made in step.reads), None)
             if uses[made] != 2 or not isinstance(copy, Kernel) or (out := _copied_whole(copy, made)) is None:
                 continue
             if not any(out.buffer in step.reads | step.writes for step in (call, *later[: later.index(copy)])):
-                direct = replace(call, op=_WITH_OUT[call.op], kwargs={**call.kwargs, "out": out}, results=None)
+                direct = replace(call, op=OUT_VARIANTS[call.op], kwargs={**call.kwargs, "out": out}, results=None)
                 steps[steps.index(call)] = replace(direct, mutates=(out.buffer,))
                 steps.remove(copy)
         return tuple(steps)

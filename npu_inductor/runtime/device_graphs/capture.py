@@ -58,11 +58,11 @@ def _graph_type(module: ModuleType) -> Any:
 
 
 @contextlib.contextmanager
-def capturing(device: torch.device, pool: object = None) -> Iterator[Graph]:
+def capturing(device: torch.device, pool: object = None, stream: torch.Stream | None = None) -> Iterator[Graph]:
     """Gives the graph that the block's work goes into. Unlike `torch.npu.graph`, it does not wait for the device."""
     module = torch.get_device_module(device)
     with module.device(device):
-        graph, outer, side = _graph_type(module)(), module.current_stream(), module.Stream()
+        graph, outer, side = _graph_type(module)(), module.current_stream(), stream or module.Stream()
         side = module.Stream() if side == outer else side
         side.wait_stream(outer)
         with module.stream(side):

@@ -71,6 +71,9 @@ class CapturingWriter(PlanWriter):
         match step:
             case plans.Call(by_cpu=True):
                 self._refuse(step, "it goes to the CPU and back")
+            case plans.Launch() if self.plan.checks:
+                self.line(f"{self.hold(self.launcher)}.faults.captured = True")
+                super().step(step)
             case plans.Call():
                 self.line(f"recorder.step = {self.hold(step)}")
                 super().step(step)

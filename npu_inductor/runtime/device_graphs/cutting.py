@@ -7,10 +7,8 @@ generated function calls those and does the host's steps. Most plans are one seg
 import functools
 import itertools
 import logging
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -19,9 +17,11 @@ from npu_inductor.errors import CaptureError
 from npu_inductor.plan import def_use
 from npu_inductor.plan.expressions import identifier
 from npu_inductor.plan.reasons import Reason
-from npu_inductor.runtime.device_graphs import capture
+from npu_inductor.runtime.device_graphs import capture, segment_writer
 from npu_inductor.runtime.device_graphs.capturing_writer import CapturingWriter
-from npu_inductor.runtime.device_graphs.replay import GraphMemory, Segment, StaticScalar
+from npu_inductor.runtime.device_graphs.memory import GraphMemory, StaticScalar
+from npu_inductor.runtime.device_graphs.replay import Segment
+from npu_inductor.runtime.device_graphs.segment_writer import Signature, names
 from npu_inductor.runtime.function_writer import Function
 from npu_inductor.runtime.plan_writer import LoadedPlan, PlanWriter
 from npu_inductor.runtime.triton import faults
@@ -31,12 +31,12 @@ log = logging.getLogger("npu_inductor")
 _MAY_KEEP_ARGUMENTS = (Reason.CUSTOM_OP, Reason.EFFECT, Reason.DTYPE)  # or return views of them
 
 
-def device_function(loaded: LoadedPlan, boxed: bool) -> Function:
+def device_function(loaded: LoadedPlan, boxed: bool, memory: GraphMemory) -> Function:
     assert loaded.launcher
     is_capturing = loaded.launcher.is_capturing
     direct = functools.cache(lambda: PlanWriter(loaded).program(boxed))
     captured = functools.cache(lambda: CapturingWriter(loaded).program(boxed))
-    ordinary = _Replayer(loaded, boxed, direct) if loaded.plan.graphs else direct()
+    ordinary = _replaying(_Cuts(loaded, memory), boxed, direct) if loaded.plan.graphs else direct()
 
     def run(*args: object) -> object:
         if is_capturing():
@@ -47,51 +47,52 @@ def device_function(loaded: LoadedPlan, boxed: bool) -> Function:
     return run
 
 
-class _Replayer:
-    """Has calls take turns, on the host and on the device, since the graphs have one set of addresses."""
+def _replaying(cuts: "_Cuts", boxed: bool, direct: Callable[[], Function]) -> Function:
+    memory, function = cuts.memory, functools.cache(lambda: _CuttingWriter(cuts).program(boxed))
 
-    def __init__(self, loaded: LoadedPlan, boxed: bool, direct: Callable[[], Function]) -> None:
-        self._cuts = _Cuts(loaded)
-        self._function = functools.cache(lambda: _CuttingWriter(self._cuts).program(boxed))
-        self._direct = direct
-        self._module = torch.get_device_module(self._cuts.memory.device)
-        self._lock, self._running, self._stream = threading.RLock(), False, None
-
-    def __call__(self, *args: object) -> object:
-        memory = self._cuts.memory
-        if not memory.can_capture:
-            return self._direct()(*args)
-        with self._lock:
-            if self._running:  # from one of its own eager ops
-                return self._direct()(*args)
-            stream = self._module.current_stream(memory.device)
-            if self._stream is not None and stream != self._stream:
-                stream.wait_stream(self._stream)
-            self._stream, self._running = stream, True
-            memory.call += 1
+    def run(*args: object) -> object:
+        if not cuts.can_capture:
+            return direct()(*args)
+        with memory.lock:
+            if memory.is_running:  # from one of its own eager ops
+                return direct()(*args)
             try:
-                return self._function()(*args)
+                memory.begin_call()
+                return function()(*args)
             finally:
-                self._running = False
+                memory.is_running = False
+
+    return run
 
 
-class _Signature(NamedTuple):
-    scalars: list[str]
-    tensors: list[str]
-    results: list[str]
+def _kept_arguments(step: plans.Step) -> list[str]:
+    if isinstance(step, plans.Call) and step.cause in _MAY_KEEP_ARGUMENTS:
+        return def_use.variables_in((step.args, list(step.kwargs.values())))
+    return []
 
 
 class _Cuts:
     """Decides where a plan is cut, and what passes between the segments."""
 
-    def __init__(self, loaded: LoadedPlan) -> None:
-        self.loaded, plan = loaded, loaded.plan
+    def __init__(self, loaded: LoadedPlan, memory: GraphMemory) -> None:
+        self.loaded, self.memory, plan = loaded, memory, loaded.plan
         self.device = plan.device
-        self.memory = GraphMemory(torch.device(plan.device), plan.reads_storage)
         self.layouts = {given.name: given for given in plan.inputs if isinstance(given, plans.Tensor)}
         self.layouts |= def_use.layouts(plan.steps)
         self.mentions = Counter(def_use.variables(plan.steps) + def_use.variables_in(plan.outputs))
         self.refused: set[int] = set()  # steps that the device would not capture, by identity
+        self.can_capture = True  # until the device refuses to begin a capture
+        loops = [step for step in plans.all_steps(plan.steps) if isinstance(step, plans.While)]
+        self.repeated = {id(step) for step in plans.all_steps(loops)}
+        self.leaving = set(def_use.variables_in(plan.outputs))
+        self.leaving.update(
+            name for step in plan.steps if not self._is_captured(step) for name in _kept_arguments(step)
+        )
+        # A loop's state stays at one address, so that one graph serves each trip of each call.
+        self.leaving -= set(def_use.variables(loops))
+
+    def _is_captured(self, step: plans.Step) -> bool:
+        return isinstance(step, plans.Call) and self.fits_graph(step)
 
     @functools.cached_property
     def has_nodes(self) -> bool:
@@ -113,53 +114,52 @@ class _Cuts:
             return not step.obstacle
         return not isinstance(step, plans.Tensor) or step.device == self.device
 
-    def signature(self, steps: plans.Region) -> _Signature:
+    def signature(self, steps: plans.Region) -> Signature:
         made, mentions = def_use.layouts(steps), Counter(def_use.variables(steps))
         assigned = {step.symbol for step in plans.all_steps(steps) if isinstance(step, plans.Assign)}
         tensors = [name for name in mentions if name not in made and name not in self.loaded.constants]
         scalars = def_use.symbols([*steps, *(self.layouts[name] for name in tensors)]) - assigned
         results = [name for name in made if self.mentions[name] > mentions[name]]
-        return _Signature(sorted(scalars), tensors, results + sorted(assigned))
+        leaving = [name for name in results if name in self.leaving]
+        kept = [name for name in results if name not in self.leaving]
+        return Signature(sorted(scalars), tensors, leaving, kept, sorted(assigned))
 
-
-def _names(names: Iterable[str]) -> str:
-    return "".join(f"{identifier(name)}, " for name in names)
-
-
-def _segment_function(writer: PlanWriter, steps: Sequence[plans.Step], signature: _Signature) -> Function:
-    for name in signature.results:  # a branch may leave one unset
-        writer.line(f"{identifier(name)} = None")
-    with writer.guarded():
-        writer.steps(steps)
-    writer.line(f"return ({_names(signature.results)})")
-    return writer.finish(list(map(identifier, signature.scalars + signature.tensors)))
+    def segment(self, steps: plans.Region, signature: Signature) -> Segment:
+        plan = self.loaded.plan
+        # Directly, a node would cost a sync. And a loop copies once for all its trips.
+        must_replay = any(
+            id(step) in self.repeated or (isinstance(step, plans.If) and step.strategy == "node")
+            for step in plans.all_steps(steps)
+        )
+        updated = frozenset(k for k, name in enumerate(signature.tensors) if name in plan.mutated)
+        code = segment_writer.write(self.loaded, steps, signature, not must_replay)
+        return Segment(self.memory, code, updated, plan.reads_storage)
 
 
 class _SplittableSegment:
     """Runs steps as one segment, and cuts them anew wherever the device refuses to capture one."""
 
-    def __init__(self, cuts: _Cuts, steps: plans.Region, signature: _Signature) -> None:
+    def __init__(self, cuts: _Cuts, steps: plans.Region, signature: Signature) -> None:
         self._cuts, self._steps, self._signature = cuts, steps, signature
-        works = any(isinstance(step, plans.Launch | plans.Call) for step in plans.all_steps(steps))
-        direct = _segment_function(PlanWriter(cuts.loaded), steps, signature)
-        captured = _segment_function(CapturingWriter(cuts.loaded), steps, signature) if works else None
-        self._run: Function = Segment(cuts.memory, direct, captured)
+        self.segment = cuts.segment(steps, signature)
+        self._run: Function = self.segment
 
     def __call__(self, *args: object) -> object:
         try:
-            return self._run(*args)
+            return self._run(*args) if self._cuts.can_capture else None
+        except capture.Refused:
+            self._cuts.can_capture = False
+            return None
         except CaptureError as error:
             if not any(step is error.step for step in plans.all_steps(self._steps)):
                 raise
             log.warning("%s. The graph is split there.", str(error).rstrip("."))
             self._cuts.refused.add(id(error.step))
-        scalars, tensors, results = self._signature
-        writer = _CuttingWriter(self._cuts)
-        writer.line(f"[{_names(scalars)}], [{_names(tensors)}] = scalars, tensors")
-        for name in results:
-            writer.line(f"{identifier(name)} = None")
+        signature, writer = self._signature, _CuttingWriter(self._cuts)
+        writer.line(f"[{names(signature.scalars)}], [{names(signature.tensors)}] = scalars, tensors")
+        writer.unset(signature)
         writer.steps(self._steps)
-        writer.line(f"return ({_names(results + tensors)})")
+        writer.line(f"return ({names(signature.returned)})")
         self._run = writer.finish(["scalars", "*tensors"])
         return self._run(*args)
 
@@ -168,6 +168,7 @@ class _CuttingWriter(PlanWriter):
     def __init__(self, cuts: _Cuts) -> None:
         super().__init__(cuts.loaded)
         self.cuts = cuts
+        self._is_direct = False  # whether it is writing what runs in place of a replay
 
     def body(self) -> None:
         returned = def_use.variables_in(self.plan.outputs)
@@ -179,27 +180,46 @@ class _CuttingWriter(PlanWriter):
             self.line(f"{name} = {name}_kept")
         self._release(name for name in returned if name not in given)
 
-    def _release(self, names: Iterable[str]) -> None:
+    def _release(self, listed: Iterable[str]) -> None:
         layouts = self.cuts.layouts
-        if held := _names(name for name in names if name in layouts and layouts[name].device == self.cuts.device):
+        if held := names(name for name in listed if name in layouts and layouts[name].device == self.cuts.device):
             self.line(f"[{held}] = {self.hold(self.cuts.memory)}.release({held})")
 
     def steps(self, steps: Iterable[plans.Step]) -> None:
+        if self._is_direct:
+            return super().steps(steps)
         # A loop's first test goes into the graph before it.
         steps = [part for step in steps for part in ((*step.test, step) if isinstance(step, plans.While) else (step,))]
         for fits, group in itertools.groupby(steps, self.cuts.fits_graph):
             run = tuple(group)
             works = any(isinstance(step, plans.Launch | plans.Call | plans.Tensor) for step in plans.all_steps(run))
-            if not (fits and works):
-                for step in run:
-                    self.step(step)
-                continue
-            scalars, tensors, results = signature = self.cuts.signature(run)
-            segment = self.hold(_SplittableSegment(self.cuts, run, signature))
-            self.line(f"[{_names(results + tensors)}] = {segment}(({_names(scalars)}), {_names(tensors)})")
-            for step in run:
-                if isinstance(step, plans.Free):
-                    self.step(step)
+            if fits and works:
+                self._segment(run)
+            else:
+                super().steps(run)
+
+    def unset(self, signature: Signature) -> None:
+        """Writes what a result is if a branch does not set it."""
+        if results := signature.returned[len(signature.tensors) :]:
+            self.line(f"{' = '.join(map(identifier, results))} = None")
+
+    def _segment(self, steps: plans.Region) -> None:
+        signature = self.cuts.signature(steps)
+        splittable = _SplittableSegment(self.cuts, steps, signature)
+        self.line(f"replayed = {self.hold(splittable)}(({names(signature.scalars)}), {names(signature.tensors)})")
+        with self.block("if replayed is not None:"):
+            self.line(f"[{names(signature.returned)}], replayed = replayed, None")
+            freed = {name for step in steps if isinstance(step, plans.Free) for name in step.names}
+            local = def_use.layouts(steps).keys() - signature.returned
+            if dead := tuple(name for name in sorted(freed) if name not in local):
+                self.step(plans.Free(dead))
+        # Here, and not in a function of their own, the steps free each input when they are done with it.
+        with self.block("else:"):
+            self.unset(signature)
+            self._is_direct = True
+            self.with_arena(steps)
+            self._is_direct = False
+            self.line(f"if {self.hold(self.cuts)}.can_capture: {self.hold(splittable.segment)}.ran()")
 
     def _while(self, step: plans.While) -> None:
         self._trips(step)
@@ -209,6 +229,6 @@ class _CuttingWriter(PlanWriter):
         if self.uploads(step) and step.cause is None and isinstance(result, plans.Tensor) and not result.shape:
             number = StaticScalar(getattr(torch, result.dtype), self.cuts.memory.device)
             return self.line(f"{identifier(result.name)} = {self.hold(number)}({self.argument(step.args[0])})")
-        if step.cause in _MAY_KEEP_ARGUMENTS:
-            self._release(def_use.variables_in((step.args, list(step.kwargs.values()))))
+        if not self._is_direct:
+            self._release(_kept_arguments(step))
         super()._call(step)

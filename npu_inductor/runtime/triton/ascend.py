@@ -167,8 +167,17 @@ def build(
     stream = getattr(bindings, "_npu_getCurrentRawStreamNoWait", None) if queued else None
     stream = stream or bindings._npu_getCurrentRawStream
 
+    # This is what `compiled[grid](...)` does, less a closure and the hooks of Triton's profiler.
+    run, head, current_device = (
+        compiled.run,
+        (compiled.function, compiled.packed_metadata, None, None, None),
+        npu.current_device,
+    )
+
     def launch(programs: int, args: Sequence[object]) -> None:
-        with contextlib.nullcontext() if npu.current_device() == index else npu.device(index):
-            compiled[programs, 1, 1](*args, *tail, stream=stream(index))
+        if current_device() != index:
+            with npu.device(index):
+                return launch(programs, args)
+        run(programs, 1, 1, stream(index), *head, *args, *tail)
 
     return launch

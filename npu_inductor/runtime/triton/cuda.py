@@ -2,17 +2,31 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
 from npu_inductor.plan.triton_abi import WARPS
 from npu_inductor.runtime import torch_internals
+from npu_inductor.runtime.function_writer import FunctionWriter
 from npu_inductor.runtime.triton import compiler
 
 # Contracting a product and a sum, or flushing subnormals, would give other results than eager's.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _ELEMENTS_PER_WARP, _MOST_WARPS = 256, 16
+
+
+Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]  # takes a shape and strides
+
+
+def allocator(device: torch.device) -> Allocator:
+    current_device, index = torch_internals.cuda_queries()[0], device.index
+
+    def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if current_device() == index:
+            return torch_internals.empty_on_current_gpu(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
 
 
 def warps(elements: int) -> int:
@@ -40,15 +54,14 @@ def build(
 
     kernels: list[object] = []  # they own the loaded code
 
-    def launch(programs: int, args: Sequence[Any]) -> None:
-        if current_device() != index:
-            with torch.cuda.device(index):
-                return launch(programs, args)
-        values = list(args)
-        for position in pointers:
-            values[position] = values[position].data_ptr()
-        # Triton makes vector loads only where it knows that pointers, sizes and strides are multiples of 16.
-        run, head, tail = compiled(*[not values[position] & 15 for position in whole])
-        run(programs, 1, 1, current_stream(index), *head, *values, *tail)
-
-    return launch
+    writer, names = FunctionWriter(f"<launch of {name}>", {}), [f"a{position}" for position in range(len(signature))]
+    listed = "".join(f"{argument}, " for argument in names)
+    with writer.block(f"if {writer.hold(current_device)}() != {index}:"):
+        writer.line(f"with {writer.hold(torch.cuda.device)}({index}): return run(programs, args)")
+    writer.line(f"[{listed}] = args")
+    for position in pointers:
+        writer.line(f"{names[position]} = {names[position]}.data_ptr()")
+    # Triton makes vector loads only where it knows that pointers, sizes and strides are multiples of 16.
+    writer.line(f"launch, head, tail = {writer.hold(compiled)}({', '.join(f'not {names[k]} & 15' for k in whole)})")
+    writer.line(f"launch(programs, 1, 1, {writer.hold(current_stream)}({index}), *head, {listed}*tail)")
+    return writer.finish(["programs", "args"])

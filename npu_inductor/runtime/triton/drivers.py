@@ -11,10 +11,15 @@ from npu_inductor.plan import Kernel, Plan
 from npu_inductor.runtime.triton import ascend, compiler, cuda
 
 
+def _allocator(device: torch.device) -> cuda.Allocator:
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 class Driver(NamedTuple):
     build: Callable[[Plan, Kernel, Mapping[str, int]], compiler.Runner]  # may raise `BufferOverflow`
     to_plain: Callable[[torch.Tensor], torch.Tensor] | None = None  # converts a blocked storage format, if it has any
     is_timed: bool = True  # whether a kernel's time there is worth tuning
+    allocator: Callable[[torch.device], cuda.Allocator] = _allocator
 
 
 def _interpret(plan: Plan, kernel: Kernel, constants: Mapping[str, int]) -> compiler.Runner:
@@ -38,7 +43,7 @@ def _build_for_gpu(plan: Plan, kernel: Kernel, constants: Mapping[str, int]) -> 
 _DRIVERS = {
     "cpu": Driver(_interpret, is_timed=False),
     "npu": Driver(_build_for_npu, ascend.to_plain),
-    "cuda": Driver(_build_for_gpu),
+    "cuda": Driver(_build_for_gpu, allocator=cuda.allocator),
 }
 
 

@@ -32,7 +32,6 @@ class Faults:
 
     def word(self) -> torch.Tensor:
         self.unread = True
-        self.captured = self.captured or self.is_capturing()
         return self.on_device
 
     def check(self, wait: bool) -> None:

@@ -1,12 +1,16 @@
 """Launches a plan's Triton kernels: on an Ascend device, on a GPU, or in the interpreter for CPU tensors."""
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import json
 import math
+import operator
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -15,12 +19,17 @@ from npu_inductor.cache import store
 from npu_inductor.errors import BufferOverflow, InternalError, ToolchainError
 from npu_inductor.plan.triton_abi import FAULT, smaller_tiles
 from npu_inductor.runtime import profiling, torch_internals
+from npu_inductor.runtime.function_writer import Function, FunctionWriter
 from npu_inductor.runtime.triton.compiler import Runner
 from npu_inductor.runtime.triton.drivers import driver_for
 from npu_inductor.runtime.triton.faults import Faults
 
 _TIMED_LAUNCHES = 10
 _PROGRAMS_WORTH_TIMING = 4096  # these fill any device
+_RANKINGS = 64  # that a launch remembers, each for one set of sizes
+
+# The storages that are known to have a plain format, by identity. A cast to a blocked format makes a new storage.
+_plain: dict[int, "weakref.ref[torch.UntypedStorage]"] = {}
 
 
 class _Built(NamedTuple):
@@ -28,11 +37,12 @@ class _Built(NamedTuple):
     constants: Mapping[str, int]
 
 
-def _converter(kind: str) -> Callable[[float], float] | None:
+def _converted(kind: str, name: str) -> str:
+    """Spells an argument as a parameter of this type takes it."""
     if kind in ("i32", "i64"):
         half = 1 << (int(kind[1:]) - 1)
-        return lambda number: (int(number) + half) % (2 * half) - half
-    return None if kind.startswith("*") else float
+        return f"(int({name}) + {half}) % {2 * half} - {half}"
+    return name if kind.startswith("*") else f"float({name})"
 
 
 def _is_the_kernels_fault(error: BaseException | None) -> bool:
@@ -48,61 +58,80 @@ def _without_repro(error: InternalError) -> None:
 
 
 class _Kernel:
-    """One kernel, compiled at its first launch."""
+    """One kernel, compiled at its first launch. Then `launch` is a function that was written for its tile."""
 
     def __init__(self, spec: plans.Kernel, launcher: "Launcher") -> None:
         self.spec, self.launcher = spec, launcher
         self.checks = FAULT in spec.signature
-        converters = map(_converter, spec.signature.values())
-        self.scalars = [(position, convert) for position, convert in enumerate(converters) if convert]
         self.positions = {name: position for position, name in enumerate(spec.signature)}
         self.built: _Built | None = None
         self.replaced: object = None  # by tuning; a device graph may still launch it
         self.overflow: BufferOverflow | None = None
         self.untuned = bool(spec.candidates)
         self.has_fixed_grid = not any(isinstance(size, str) for size, _ in spec.grid)
-        self.programs = 0  # their number in a fixed grid, once the tile is settled
+        self.launch: Function = self._write_and_launch
 
-    def __call__(self, *given: object) -> None:
-        try:
-            if not torch_internals.is_profiling():
-                return self._launch(given)
-            with profiling.span(self.spec.name):
-                return self._launch(given)
-        except BufferOverflow:  # another form of the kernel may serve
-            raise
-        except Exception as error:
-            if not _is_the_kernels_fault(error):
-                raise
-            ops, location = ", ".join(dict.fromkeys(self.spec.ops)), next(iter(self.spec.locations), "")
-            what = error.args[0] if isinstance(error, InternalError) else error
-            failure = InternalError(f"{self.spec.name} failed: {what}", "triton", ops, location)
-            self.launcher.on_failure(failure)
-            raise failure from error
+    def __call__(self, *args: object) -> None:
+        self.launch(*args)
 
-    def _launch(self, given: Sequence[Any]) -> None:
-        args = list(given)
-        for position, convert in self.scalars:
-            args[position] = convert(args[position])
-        if not (self.programs or self._programs(self.spec.constants, args)):
-            return
-        if self.checks:
-            args.append(self.launcher.faults.word())
-        if self.built is None:
-            self.built = self._build()
-        if self.untuned and self.launcher.tunes and self._is_worth_timing(args) and not self.launcher.is_capturing():
-            self.replaced = self.built
-            self.untuned, self.built = False, self._tune(self.built, args)
-        run, constants = self.built
-        programs = self.programs or self._programs(constants, args)
-        if self.has_fixed_grid and not (self.untuned and self.launcher.tunes):
-            self.programs = programs
-        run(programs, args)
+    def _write_and_launch(self, *args: object) -> None:
+        self.launch = self._write()
+        self.launch(*args)
 
-    def _is_worth_timing(self, args: Sequence[object]) -> bool:
-        """Returns False for a small call, which would favour a small tile that all later calls must then use."""
-        enough = min(self.spec.max_programs, _PROGRAMS_WORTH_TIMING)
-        return self.has_fixed_grid or self._programs(self.spec.constants, args) >= enough
+    def _write(self) -> Function:
+        """Writes the launch, which leaves to `_launch` the calls that must build, tune or be profiled."""
+        spec, writer = self.spec, FunctionWriter(f"<launch of {self.spec.name}>", {})
+        names = [f"a{position}" for position in range(len(spec.signature) - self.checks)]
+        args = [_converted(kind, name) for kind, name in zip(spec.signature.values(), names)]
+        constants = self.built.constants if self.built else spec.constants
+        fixed, factors = 1, []
+        for size, tile in spec.grid:
+            step = int(constants[tile] if isinstance(tile, str) else tile)
+            if isinstance(size, str):
+                factors.append(f"-(-max({names[self.positions[size]]}, 0) // {step})")
+            else:
+                fixed *= -(-size // step)
+        most = int(spec.max_programs)
+        writer.line(
+            f"programs = {f'min({fixed} * ' + ' * '.join(factors) + f', {most})' if factors else min(fixed, most)}"
+        )
+        writer.line("if not programs: return")
+        args += [f"{writer.hold(self.launcher.faults.word)}()"] if self.checks else []
+        writer.line(f"args = ({''.join(f'{argument}, ' for argument in args)})")
+        with writer.block("try:"):
+            if self.built:
+                usual = f"not {writer.hold(torch_internals.is_profiling)}()"
+                if self.untuned and self.launcher.tunes:
+                    usual += f" and programs < {self._programs_worth_timing}"
+                writer.line(f"if {usual}: return {writer.hold(self.built.run)}(programs, args)")
+            writer.line(f"{writer.hold(self._launch)}(args)")
+        with writer.block("except Exception as error:"):
+            writer.line(f"{writer.hold(self._fail)}(error)")
+        return writer.finish(names)
+
+    def _fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, BufferOverflow) or not _is_the_kernels_fault(error):  # another form may not overflow
+            raise error
+        ops, location = ", ".join(dict.fromkeys(self.spec.ops)), next(iter(self.spec.locations), "")
+        what = error.args[0] if isinstance(error, InternalError) else error
+        failure = InternalError(f"{self.spec.name} failed: {what}", "triton", ops, location)
+        self.launcher.on_failure(failure)
+        raise failure from error
+
+    def _launch(self, args: Sequence[object]) -> None:
+        with profiling.span(self.spec.name) if torch_internals.is_profiling() else contextlib.nullcontext():
+            if self.built is None:
+                self.built, self.launch = self._build(), self._write_and_launch
+            is_worth_timing = self._programs(self.built.constants, args) >= self._programs_worth_timing
+            if self.untuned and self.launcher.tunes and is_worth_timing and not self.launcher.is_capturing():
+                self.replaced = self.built
+                self.untuned, self.built, self.launch = False, self._tune(self.built, args), self._write_and_launch
+            self.built.run(self._programs(self.built.constants, args), args)
+
+    @property
+    def _programs_worth_timing(self) -> int:
+        """Leaves out small calls, which would favour a small tile that all later calls must then use."""
+        return 0 if self.has_fixed_grid else min(self.spec.max_programs, _PROGRAMS_WORTH_TIMING)
 
     def _programs(self, constants: Mapping[str, int], args: Sequence[Any]) -> int:
         tiles = 1
@@ -143,21 +172,32 @@ class _Kernel:
         return best
 
 
-class _Variant(NamedTuple):
-    """One of the kernels that a launch chooses among, and where its part of `Launch.args` lies."""
+class _Choice:
+    """Launches the best of several kernels that serves. Its arguments are as `Launch.args` describes."""
 
-    kernel: _Kernel
-    merit_at: int
-    arguments: slice
+    def __init__(self, kernels: Sequence[_Kernel]) -> None:
+        ends = list(itertools.accumulate(1 + len(kernel.spec.signature) - kernel.checks for kernel in kernels))
+        starts = [0, *ends[:-1]]
+        self._variants = [(kernel, slice(start + 1, end)) for kernel, start, end in zip(kernels, starts, ends)]
+        self._merits = operator.itemgetter(*starts)
+        self._ranked = functools.lru_cache(_RANKINGS)(self._rank)
 
+    def __call__(self, *args: object) -> None:
+        self.launch(*args)
 
-def _variants(kernels: Sequence[_Kernel]) -> list[_Variant]:
-    variants, start = [], 0
-    for kernel in kernels:
-        end = start + 1 + len(kernel.spec.signature) - kernel.checks
-        variants.append(_Variant(kernel, start, slice(start + 1, end)))
-        start = end
-    return variants
+    def launch(self, *args: object) -> None:
+        failure: Exception | None = None
+        for kernel, arguments in self._ranked(self._merits(args), torch.are_deterministic_algorithms_enabled()):
+            try:
+                return kernel.launch(*args[arguments])
+            except BufferOverflow as error:
+                failure = error
+        raise failure or ToolchainError(f"No form of {self._variants[0][0].spec.name} suits these sizes.")
+
+    def _rank(self, merits: Sequence[float], must_repeat: bool) -> list[tuple[_Kernel, slice]]:
+        # A variant gives up repeatability only to be faster than all that keep it.
+        ranked = sorted(zip(merits, self._variants), key=lambda pair: (pair[1][0].spec.repeatable, -pair[0]))
+        return [variant for merit, variant in ranked if merit and (variant[0].spec.repeatable or not must_repeat)]
 
 
 class Launcher:
@@ -175,26 +215,15 @@ class Launcher:
         assert self._faults is not None
         return self._faults
 
-    def bind(self, step: plans.Launch) -> Callable[..., None]:
-        """Returns a function that does the launch, given the step's evaluated arguments."""
+    @functools.cached_property
+    def allocate(self) -> Callable[..., torch.Tensor]:
+        """Returns the function that makes a tensor on the device from a shape, strides and a dtype."""
+        return self._driver.allocator(self.device)
+
+    def bind(self, step: plans.Launch) -> _Kernel | _Choice:
+        """Returns what does the launch, given the step's evaluated arguments."""
         kernels = [self._kernels[name] for name in (step.kernel, *step.alternatives)]
-        if not step.alternatives:
-            return kernels[0]
-        variants = _variants(kernels)
-
-        def launch_best_that_serves(*args: Any) -> None:
-            failure: Exception | None = None
-            # A variant gives up repeatability only to be faster than all that keep it.
-            ranked = sorted(variants, key=lambda variant: (variant.kernel.spec.repeatable, -args[variant.merit_at]))
-            for kernel, merit_at, arguments in ranked:
-                if args[merit_at] and (kernel.spec.repeatable or not torch.are_deterministic_algorithms_enabled()):
-                    try:
-                        return kernel(*args[arguments])
-                    except BufferOverflow as error:
-                        failure = error
-            raise failure or ToolchainError(f"No form of {step.kernel} suits these sizes.")
-
-        return launch_best_that_serves
+        return _Choice(kernels) if step.alternatives else kernels[0]
 
     def has_formats(self, device: str) -> bool:
         """Returns whether a tensor on this device may be stored in blocks, which kernels cannot read."""
@@ -204,6 +233,16 @@ class Launcher:
         """Returns the tensor in a storage format that kernels can read."""
         to_plain = self._driver.to_plain
         return to_plain(tensor) if to_plain and tensor.device.type == self.device.type else tensor
+
+    def prepare_all(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Prepares a call's inputs, with no Python work for those whose storage an earlier call has looked at."""
+        keys = list(map(id, map(torch.Tensor.untyped_storage, tensors)))
+        prepared = list(tensors)
+        for k in itertools.compress(range(len(keys)), map(operator.not_, map(_plain.__contains__, keys))):
+            prepared[k] = self.prepare(tensors[k])
+            if prepared[k] is tensors[k]:
+                _plain[keys[k]] = weakref.ref(tensors[k].untyped_storage(), functools.partial(_plain.pop, keys[k]))
+        return prepared
 
     def restore(self, original: torch.Tensor, prepared: torch.Tensor) -> None:
         """Gives a mutated input its result, in its own format."""
