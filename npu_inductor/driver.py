@@ -22,8 +22,8 @@ from npu_inductor.frontend.eager_work import eager_work
 from npu_inductor.frontend.higher_order_ops import all_nodes
 from npu_inductor.frontend.lower import extern_calls, graph
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.nodes import Assign, Call, CallKind, Program, Switch
-from npu_inductor.ir.steps import Origin, Step, all_steps
+from npu_inductor.ir.nodes import Call, CallKind, Program, Switch
+from npu_inductor.ir.steps import Origin, all_steps
 from npu_inductor.options import Options, suggest
 from npu_inductor.passes import Context, Pass
 from npu_inductor.passes.cost_model import work_of
@@ -123,17 +123,8 @@ def _lower(module: fx.GraphModule, target: Target, options: Options, frozen: Fro
 def _lower_and_compile(module: fx.GraphModule, options: Options, frozen: Frozen, cached: _Cache) -> plans.Compiled:
     lowered, context = _lower(module, _target(_traced_values(module), options), options, frozen)
     plan, constants = cached(lowered, context, lambda: _compile(lowered, context, module))
-    if plan.graphs and options.graphs == "auto" and any(map(_reads_python_float, lowered.steps)):
-        # Lowering did not expect a graph, which would keep a float argument's value. Told of one, it uses memory.
-        return _lower_and_compile(module, replace(options, graphs=True), frozen, cached)
     extern_calls.check_fallbacks(plan, options)
     return plan, constants
-
-
-def _reads_python_float(step: Step) -> bool:
-    if not (isinstance(step, Assign) and isinstance(step.value, View)):
-        return False
-    return step.symbol.kind_of is float and step.value.buffer.device.type == "cpu"
 
 
 def _compile(lowered: Program, context: Context, traced: fx.GraphModule | None = None) -> plans.Compiled:

@@ -69,6 +69,7 @@ PORTABLE = [
     Pass("find_key_spans", find_key_spans),
     *_HORIZONTAL_FUSION,
     *_if_it_branches(Pass("absorb_neighbours", hoist_sink.absorb_neighbours), *_VERTICAL_FUSION, *_HORIZONTAL_FUSION),
+    *_if_it_branches(Pass("merge_sides", if_convert.merge_sides)),
     Pass("share_updates", foreach.share_updates),
     *_if_it_branches(Pass("choose_strategies", strategy.choose_strategies, optional=False)),
     *_if_it_branches(Pass("fuse_negations", strategy.fuse_negations)),

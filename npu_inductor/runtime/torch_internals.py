@@ -14,6 +14,7 @@ from npu_inductor.runtime.strides import with_strides
 
 _guards: Any = torch._C._dynamo.guards
 empty_on_cpu = _guards._empty_strided_cpu
+empty_on_current_gpu = _guards._empty_strided_cuda
 # Unlike `as_strided`, its result is no autograd view, so users may update it in place.
 _reinterpret = _guards._reinterpret_tensor
 # The graph already holds what autograd and autocast had to add.
@@ -61,7 +62,12 @@ def literal(kind: LiteralKind, text: str) -> Any:
 
 
 def strided(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
-    return (_reinterpret if base.is_cpu else alias)(base, shape, strides, offset)
+    return (_reinterpret if base.is_cpu or base.is_cuda else alias)(base, shape, strides, offset)
+
+
+def fastest_view(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Gives what makes a view of a tensor that starts its storage. Other devices have their own kind of tensor."""
+    return _reinterpret if device.type in ("cpu", "cuda") else torch.as_strided
 
 
 def alias(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:

@@ -52,7 +52,7 @@ def test_parameters_are_not_copied_and_every_change_is_seen():
         compiled(x)
     with emulator.launch_log() as names:
         compiled(x)
-    assert sum("copy" in name for name in names) == 2  # the input, and the result
+    assert not any("copy" in name for name in names)
     changes = [
         lambda: model[0].weight.mul_(2),
         lambda: setattr(model[0].weight, "data", torch.randn(8, 4).npu()),

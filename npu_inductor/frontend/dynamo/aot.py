@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -73,6 +73,7 @@ class _Compilers:
     build: _Build
     freezes: bool
     built: list[autograd_fast_path.AotGraph] = dataclasses.field(default_factory=list)  # forward, then backward
+    forward: Executable | None = None
     # These are set only where AOTAutograd's wrappers would have nothing to do.
     unwrapped: Compiled | None = None
     plain_metadata: ViewAndMutationMeta | None = None
@@ -100,6 +101,8 @@ class _Compilers:
             self.plain_metadata = metadata if self._needs_no_wrappers(inputs) else None
             metadata.bw_donated_idxs = []  # no plan overwrites a saved tensor, so a graph may be retained
         executable = self.build(graph, {})
+        self.forward = self.forward or executable
+        executable.share_graph_memory(self.forward)
         function = executable.function(boxed=True) if is_forward else with_restrided_inputs(executable)
         self.built.append(autograd_fast_path.AotGraph(executable.plan, function))
         return boxed(function)
@@ -140,7 +143,20 @@ def mark_static_inputs(forward: fx.GraphModule) -> None:
     metadata = _fw_metadata()
     static = {len(metadata.tokens) + position for position in metadata.static_input_indices} if metadata else set()
     for position, node in enumerate(forward.graph.find_nodes(op="placeholder")):
-        node.meta[torch_api.STATIC_ADDRESS] = position in static
+        node.meta.setdefault(torch_api.STATIC_ADDRESS, position in static)
+
+
+def _mark_saved_parameters(forward: fx.GraphModule, backward: fx.GraphModule, static: Iterable[int]) -> None:
+    """Notes which of a backward's inputs are static inputs of its forward, or views of them."""
+
+    def storage(node: fx.Node) -> object:
+        value = node.meta.get("val")
+        return value.untyped_storage() if isinstance(value, torch.Tensor) and value.layout is torch.strided else node
+
+    given = forward.graph.find_nodes(op="placeholder")
+    kept = {storage(given[position]) for position in static if position < len(given)}
+    for node in backward.graph.find_nodes(op="placeholder"):
+        node.meta = {**node.meta, torch_api.STATIC_ADDRESS: storage(node) in kept}
 
 
 def viewed_inputs(metadata: ViewAndMutationMeta) -> dict[int, int]:
@@ -186,7 +202,9 @@ def trace(
         if not has_seeds and rng_seeds.draws_in_control_flow(joint):
             raise _NeedsSeeds
         vendor_edits.pass_dropout_state(joint)
-        return min_cut.partition(joint, inputs, **settings)
+        forward, backward = min_cut.partition(joint, inputs, **settings)
+        _mark_saved_parameters(forward, backward, settings.get("static_lifetime_input_indices") or ())
+        return forward, backward
 
     def edited_inference(graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Compiled:
         vendor_edits.pass_dropout_state(graph)

@@ -13,7 +13,7 @@ from npu_inductor.errors import ArtifactError, Error, ToolchainError
 from npu_inductor.plan import codec
 from npu_inductor.runtime import torch_internals
 from npu_inductor.runtime.artifact import archive, arguments, weights
-from npu_inductor.runtime.device_graphs.replay import mark_static
+from npu_inductor.runtime.device_graphs.memory import mark_static
 from npu_inductor.runtime.executor import Executable
 from npu_inductor.runtime.host import native, toolchain
 
