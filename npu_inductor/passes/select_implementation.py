@@ -116,7 +116,7 @@ def select_implementations(program: Program, context: Context) -> Program:
     cloner, target = BufferCloner(program), context.target
 
     def select(region: Region) -> Region:
-        gaining = _saving_launches(region, target)
+        gaining = saving_launches(region, target)
         chosen: list[Step] = []
         for step in region:
             if isinstance(step, Call):
@@ -165,12 +165,16 @@ def _saves_bytes(step: Contraction, target: Target) -> bool:
     return not target.has_routines and (step.score_mod is not None or step.k.buffer not in step.library.reads)
 
 
-def _saving_launches(region: Region, target: Target) -> set[Step]:
+def saving_launches(region: Region, target: Target) -> set[Step]:
     """Finds the products of few rows that share their input. Memory bounds them either way, so one launch wins."""
+    # A short prompt says nothing of the next one's length.
+    takes_prompts = any(isinstance(step, Attention) and sizes.symbols([step.q.shape[2]]) for step in region)
     sharing: dict[View, list[Matmul]] = defaultdict(list)
     for step in region:
-        if type(step) is Matmul and sizes.hint(step.a.shape[1]) <= FEW_ROWS and not why_not_generated(step, target):
-            sharing[step.a].append(step)
+        if type(step) is Matmul and not why_not_generated(step, target):
+            rows = step.a.shape[1]
+            if sizes.known_le(rows, FEW_ROWS) or (sizes.hint(rows) <= FEW_ROWS and not takes_prompts):
+                sharing[step.a].append(step)
     return {part for parts in sharing.values() if len(parts) > 1 and target.launch_bound for part in parts}
 
 

@@ -23,10 +23,10 @@ _NEVER = 1e30
 
 
 class TritonEmitter(Emitter):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, autotune: bool = False) -> None:
         super().__init__()
         assert isinstance(target, TritonTarget)
-        self.target = target
+        self.target, self.autotune = target, autotune
 
     def takes(self, step: Step) -> bool:
         return isinstance(step, Dispatch | Templated | Kernel)  # the passes leave only kernels that store nothing
@@ -109,7 +109,7 @@ class TritonEmitter(Emitter):
             max_programs=tuning.max_programs(kernel, self.target),
             tile=tuple(tile.extents.values()),
             buffer_bytes=tile.buffer_bytes,
-            candidates=tuning.candidates(kernel, scope.constants, bytes_moved, self.target),
+            candidates=tuning.candidates(kernel, scope.constants, bytes_moved, self.target, self.autotune),
             repeatable=variant.is_repeatable,
             bytes_moved=bytes_moved,
         )

@@ -36,17 +36,24 @@ def max_programs(kernel: Kernel, target: TritonTarget) -> int:
     return target.max_programs if kernel.when is None else min(target.max_programs, few)
 
 
-def candidates(kernel: Kernel, first: Constants, bytes_moved: int, target: TritonTarget) -> tuple[Constants, ...]:
+def candidates(
+    kernel: Kernel, first: Constants, bytes_moved: int, target: TritonTarget, autotune: bool
+) -> tuple[Constants, ...]:
+    """Lists a few other constants, or with `autotune` more of them, and for small kernels too."""
     # Timing runs a kernel many times, which only one that overwrites its results can bear.
     if kernel.when is not None or kernel.reads & kernel.writes:
         return ()
     if not target.max_warps:
-        return tuple(itertools.islice(smaller_tiles(first), 2))
-    if bytes_moved < _WORTH_TIMING and not sz.symbols(kernel.sizes):
+        return tuple(itertools.islice(smaller_tiles(first), 5 if autotune else 2))
+    if bytes_moved < _WORTH_TIMING and not sz.symbols(kernel.sizes) and not autotune:
         return ()
     tile, warps = {name: n for name, n in first.items() if name != WARPS}, first[WARPS]
     # Less work for each thread, more work for each, and a smaller program.
     found = [first | {WARPS: warps * 2}]
     found.append(first | next(({name: n * 2} for name, n in tile.items()), {WARPS: warps // 2}))
     found += [smaller | {WARPS: max(1, warps // 2)} for smaller in itertools.islice(smaller_tiles(tile), 1)]
+    if autotune:
+        wider = [first | {WARPS: warps // 2}, first | {WARPS: warps * 4}]
+        wider += [first | smaller for smaller in itertools.islice(smaller_tiles(tile), 3)]
+        found += [one for one in wider if one not in found]
     return tuple(one for one in found if 1 <= one[WARPS] <= target.max_warps)

@@ -74,6 +74,16 @@ def test_one_plan_serves_all_sizes():
     generated(residual, *calls, dynamic=True)
 
 
+def test_int8_sums_exactly():
+    x, y = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((17, 72), (72, 8)))
+    generated(torch._int_mm, (x, y))
+
+
+def test_numerics_are_checked_through_a_consumer():
+    function, *args = FORMS["residual"]
+    generated(function, args, options=KERNEL | {"check_numerics": True})
+
+
 def test_fp32_is_as_exact_as_eager_is_told_to_be(request):
     args = randn(3, 4), randn(4, 5)
     assert '"ieee"' in generated(torch.mm, args, target="cuda").kernels[0].source
