@@ -37,8 +37,6 @@ from npu_inductor.targets.base import Target
 Frozen = Mapping[int, torch.Tensor]  # the inputs that are constants, by position
 _Cache = Callable[[Program, Context, Callable[[], plans.Compiled]], plans.Compiled]
 
-_EMITTERS = {"cpp": CppEmitter, "triton": TritonEmitter}
-
 
 def build(module: fx.GraphModule, options: Options, frozen: Frozen) -> Executable:
     """Compiles a graph and makes it ready to run."""
@@ -137,7 +135,7 @@ def _emit(program: Program, context: Context, traced: fx.GraphModule | None = No
     program = run_passes(program, pipeline.SCHEDULING[target.language], context)
 
     def emit() -> Plan:
-        emitter = _EMITTERS[target.language](target)
+        emitter = CppEmitter(target) if target.language == "cpp" else TritonEmitter(target, context.options.autotune)
         plan = make_plan(program, target, emitter)
         if traced is None:
             return plan

@@ -2,6 +2,7 @@
 
 from npu_inductor.codegen.cpp.weight_packing import pack_weights
 from npu_inductor.codegen.triton import passes as triton
+from npu_inductor.codegen.triton.contractions.autotune import time_against_library
 from npu_inductor.codegen.triton.contractions.schedule import schedule_contractions
 from npu_inductor.ir.nodes import If, Program, all_steps
 from npu_inductor.passes import Pass
@@ -65,6 +66,7 @@ PORTABLE = [
     Pass("fuse_biases", biases.fuse_biases),
     Pass("drop_unused_statistics", drop_unused_statistics, optional=False),
     *_if_it_branches(Pass("generate_sides", generated_sides.generate_sides, optional=False)),
+    Pass("time_against_library", time_against_library),
     Pass("select_implementations", select_implementations, optional=False),
     Pass("find_key_spans", find_key_spans),
     *_HORIZONTAL_FUSION,

@@ -42,6 +42,10 @@ def _matmul_backward(grad: torch.Tensor, left: torch.Tensor, right: torch.Tensor
 
     if min(left.dim(), right.dim()) > 1 and all(keeps_its_shape(x) for x, needed in zip((left, right), mask) if needed):
         return NotImplemented
+    return _two_products(grad, left, right, mask)
+
+
+def _two_products(grad: torch.Tensor, left: torch.Tensor, right: torch.Tensor, mask: Sequence[bool]) -> object:
     a, b = left, right
     if right.dim() == 1:
         b, grad = right.unsqueeze(-1), grad.unsqueeze(-1)
@@ -67,4 +71,4 @@ def while_tracing(options: Options) -> dict[OpOverload, Decomposition]:
     if options.random == "eager":
         found[aten.native_dropout.default] = _eager_dropout
         found[aten.native_dropout_backward.default] = _eager_dropout_backward
-    return {aten.matmul_backward.default: _matmul_backward, **found}
+    return {aten.matmul_backward.default: _two_products if options.matmul == "kernel" else _matmul_backward, **found}
