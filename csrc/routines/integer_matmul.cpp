@@ -47,20 +47,29 @@ struct ByInstruction {
     return sums;
   }
 };
-#elif defined(NPU_NEON) && (defined(__ARM_FEATURE_DOTPROD) || defined(__linux__))
+#elif defined(NPU_NEON) && defined(__ARM_FEATURE_DOTPROD)
 struct ByInstruction {
   static constexpr Element kLeft = Element::kI8;
   static constexpr int kRows = 5;
 
-#ifdef __ARM_FEATURE_DOTPROD
-#define NPU_ALLOW_SDOT ""
   static bool is_present() { return true; }
-#else
-#define NPU_ALLOW_SDOT ".arch armv8.2-a+dotprod\n"
-  static bool is_present() { return getauxval(16) >> 20 & 1; }  // HWCAP_ASIMDDP in AT_HWCAP
-#endif
   static NPU_INLINE Quartets accumulate(Quartets a, Quartets b, Quartets sums) {
-    asm(NPU_ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+  }
+};
+#elif defined(NPU_NEON) && defined(__linux__)
+// Assemblers share no way to allow sdot in one place, so it is encoded by hand, from the numbers of its registers.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lnumber_v\\n, \\n\n.endr");
+
+struct ByInstruction {
+  static constexpr Element kLeft = Element::kI8;
+  static constexpr int kRows = 5;
+
+  static bool is_present() { return getauxval(16) >> 20 & 1; }  // HWCAP_ASIMDDP in AT_HWCAP
+  static NPU_INLINE Quartets accumulate(Quartets a, Quartets b, Quartets sums) {
+    asm(".inst 0x4e809400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
   }
 };

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 
 from npu_inductor.errors import ExportError
-from npu_inductor.exporter import attention, graph_edits
+from npu_inductor.exporter import attention, graph_edits, subclasses
 from npu_inductor.exporter.domain import Conditions, Point, SizeDomain, dims
 from npu_inductor.frontend import decompositions, whole_attention
 from npu_inductor.frontend.dynamo import torch_api, vendor_edits
@@ -125,14 +125,17 @@ class Tracer:
             elif spec.kind is InputKind.USER_INPUT:
                 arguments.append(value := getattr(spec.arg, "value", node.meta.get("val")) if leaf is None else leaf)
                 graph_edits.substitute(node, value)
-            elif spec.kind not in _WEIGHTS or not weights.is_storable(value := held.get(spec.target or "")):
-                raise ExportError(f"{spec.target or node.name} is no plain tensor with data, so it cannot be stored")
-            elif (first := tied.setdefault(_identity(value), node)) is not node:
-                graph_edits.substitute(node, first)
             else:
-                named[len(inputs)] = (spec.target or node.name, value.detach())
-                with self.mode:
-                    inputs.append(empty_like(value))
+                whole = held.get(spec.target or "") if spec.kind in _WEIGHTS else None
+                for part, name, value in subclasses.plain_parts(node, spec.target or node.name, whole):
+                    if not weights.is_storable(value):
+                        raise ExportError(f"{name} is no plain tensor with data, so it cannot be stored")
+                    if (first := tied.setdefault(_identity(value), part)) is not part:
+                        graph_edits.substitute(part, first)
+                        continue
+                    named[len(inputs)] = (name, value.detach())
+                    with self.mode:
+                        inputs.append(empty_like(value))
 
         module.recompile()
         functional, metadata = _functionalize(module, inputs, options)

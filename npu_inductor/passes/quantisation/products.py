@@ -21,8 +21,10 @@ from npu_inductor.ir.steps import Region, Step
 from npu_inductor.ir.values import Load, Parameter, Value
 from npu_inductor.passes import Context
 from npu_inductor.passes.dce import eliminate_dead_code
+from npu_inductor.passes.fusion.merge import is_legal
 from npu_inductor.passes.quantisation import vendor_matmuls
 from npu_inductor.passes.quantisation.formulas import Formula, formula_of, is_in, stored
+from npu_inductor.passes.quantisation.lookups import fuse_lookup
 from npu_inductor.passes.quantisation.weights import BATCH, COLUMNS, DEPTH, WORDS, Producers, Weight
 
 _FLOATS, _BYTES = (F32, torch.bfloat16, torch.float16), (torch.int8, torch.uint8)
@@ -56,6 +58,8 @@ class _Fuser:
             fused: Sequence[Step] | None = None
             if isinstance(step, nodes.Call) and (product := _of_wide_integers(step)):
                 fused = self._integers(product, step)
+            elif isinstance(step, Kernel) and (lookup := fuse_lookup(step, self.producers)):
+                fused = [lookup] if is_legal(lookup, self.target) else None
             elif type(step) is Matmul and not step.prologue and 0 not in (*step.a.shape, *step.b.shape):
                 if step.a.dtype in _BYTES:
                     fused = self._integers(step, step)

@@ -116,6 +116,18 @@ def test_experts_and_branches(programs):
     assert largest_made(programs[-1]) < 64 * 48
 
 
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("ascend", marks=pytest.mark.slow)])
+def test_a_lookup_dequantises_only_its_rows(programs, target):
+    def embed(ids, packed, scales):
+        return F.embedding(ids, by_group(neighbours(packed & 15, packed >> 4), scales, 8))
+
+    table = integers(torch.uint8, 50, 32), torch.rand(50, 2, 1).bfloat16()
+    harness.check(embed, torch.tensor([[3, 49, 0]]), *table, target=target, exact=True)
+    assert largest_made(programs[-1]) == 3 * 64
+    with pytest.raises(IndexError):
+        harness.compile_for(embed, target)(torch.tensor([[3, 50, 0]]), *table)
+
+
 def test_codes_that_change_before_the_product():
     def updating(x, codes):
         weight = codes.float()
