@@ -13,14 +13,18 @@ class Footprint:
     def __init__(self) -> None:
         self.reads: set[Resource] = set()
         self.writes: set[Resource] = set()
+        self.effects = Effect.NONE
 
     def add(self, step: Step) -> None:
         self.reads |= step.reads
         self.writes |= step.writes
+        self.effects |= step.effects
 
 
 def conflict(first: Step | Footprint, second: Step | Footprint) -> bool:
-    """Tells whether their order matters: one of them writes what the other reads or writes."""
+    """Tells whether their order matters: one of them writes what the other reads or writes, or both communicate."""
+    if first.effects and second.effects and Effect.COMMUNICATES in first.effects & second.effects:
+        return True
     return not (
         first.writes.isdisjoint(second.reads)
         and first.writes.isdisjoint(second.writes)
@@ -31,10 +35,12 @@ def conflict(first: Step | Footprint, second: Step | Footprint) -> bool:
 def predecessors(steps: Sequence[Step]) -> list[list[int]]:
     """Lists for each step the earlier ones that it conflicts with, without most that follow by transitivity."""
     since_last_write: dict[Resource, list[int]] = defaultdict(list)
-    found = []
+    found, last_collective = [], set[int]()
     for position, step in enumerate(steps):
         touching = {k for used in step.writes for k in since_last_write[used]}
         touching.update(k for used in step.reads for k in since_last_write[used][:1])
+        if Effect.COMMUNICATES in step.effects:
+            touching, last_collective = touching | last_collective, {position}
         found.append(sorted(k for k in touching if conflict(steps[k], step)))
         for used in step.reads:
             since_last_write[used].append(position)

@@ -35,6 +35,7 @@ class Effect(enum.Flag):
     ORDERED = enum.auto()  # it stays even if its results are unused, and no step moves across it
     DRAWS = enum.auto()  # it advances torch's generator
     ALIASES = enum.auto()  # a result may share memory with an argument
+    COMMUNICATES = enum.auto()  # other processes count on it, so it stays, and in order with its like
 
 
 class Step:

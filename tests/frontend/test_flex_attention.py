@@ -49,7 +49,14 @@ def largest_tensor(report):
 
 @pytest.mark.parametrize(
     ("target", "queries", "block"),
-    [("host", 70, 32), ("host", 3, (16, 48)), ("host", 70, 10), ("interpreter", 70, 32)],
+    [
+        ("host", 70, 32),
+        ("host", 3, (16, 48)),
+        ("host", 70, 10),
+        ("interpreter", 70, 32),
+        ("ascend", 40, 32),
+        ("cuda", 3, 16),
+    ],
 )
 def test_score_mod_and_block_mask(target, queries, block):
     args = heads(queries, values=24)

@@ -13,13 +13,15 @@ _anchors: dict[str, torch.library.Library] = {}
 _packets: dict[str, torch._ops.OpOverloadPacket] = {}
 
 
-def _keep_identity(name: str) -> None:
+def _keep_identity(full_name: str) -> None:
     """Has an operator that was defined again go by its first Python object, with the new schema and tags."""
-    new = getattr(torch.ops.npu, name)
-    first = _packets.setdefault(name, new)
-    first.default._schema, first.default._tags = new.default._schema, new.default._tags
-    first.default._dispatch_cache.clear()
+    name, _, overload = full_name.partition(".")
+    first = _packets.setdefault(name, getattr(torch.ops.npu, name))
     setattr(torch.ops.npu, name, first)
+    op = getattr(first, overload or "default")
+    op._schema = torch._C._get_schema(f"npu::{name}", overload)
+    op._tags = torch._C._get_operation_overload(f"npu::{name}", overload)[2]
+    op._dispatch_cache.clear()
 
 
 class VendorLibrary:
@@ -31,7 +33,8 @@ class VendorLibrary:
         self, schema: str, kernel: Callable[..., object], meta: Callable[..., object], is_tagged_random: bool = False
     ) -> None:
         """Defines an operator in `torch.ops.npu`."""
-        name = self.npu.define(schema, tags=(torch.Tag.nondeterministic_seeded,) if is_tagged_random else ())
+        name = schema.partition("(")[0]
+        self.npu.define(schema, tags=(torch.Tag.nondeterministic_seeded,) if is_tagged_random else ())
         _keep_identity(name)
         self.npu.impl(name, as_kernel(kernel), "PrivateUse1")
         torch.library.register_fake(f"npu::{name}", meta, lib=self.npu)

@@ -10,7 +10,11 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._higher_order_ops.auto_functionalize import _generate_new_op_kwargs_from_bases
+from torch._higher_order_ops.auto_functionalize import (
+    _generate_new_op_kwargs_from_bases,
+    get_mutable_args,
+    read_view_information_from_args,
+)
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import clone_preserve_strides, suggest_memory_format
@@ -121,6 +125,33 @@ def unwrap_mutating_call(kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[
     named, copies = _generate_new_op_kwargs_from_bases(hop_schema, kwargs, bases, tuple(range(len(bases))), False)
     args, _ = tree_unflatten([named[argument.name] for argument in hop_schema.arguments], hop_schema.tree_spec)
     return args, copies
+
+
+def mutated_keywords(op: OpOverload, kwargs: dict[str, Any]) -> list[str]:
+    """Names the arguments of an op's `auto_functionalized` or `auto_functionalized_v2` that it copies and returns."""
+    return ["_all_bases"] if "_all_bases" in kwargs else get_mutable_args(op)[0]
+
+
+def unwrap_custom_op(op: OpOverload, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the op's own arguments in either of those, with no copies."""
+    named = dict(kwargs)
+    if bases := named.pop("_all_bases", None):
+
+        def view(info: Any) -> object:
+            return list(map(view, info)) if isinstance(info, list) else info and info.regenerate_view(bases)
+
+        infos = read_view_information_from_args(*get_mutable_args(op), named, bases)
+        named.update((name, view(info)) for name, info in infos.items())
+    return tuple(named.pop(a.name, a.default_value) for a in op._schema.arguments if not a.kwarg_only), named
+
+
+def overloads(op: object) -> list[OpOverload]:
+    """Lists the overloads that an object stands for, if it is an op of any kind."""
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    if isinstance(op, torch.library.CustomOpDef):
+        return [op._opoverload]
+    return [op] if isinstance(op, OpOverload) else []
 
 
 def unlimited_recompiles() -> contextlib.AbstractContextManager[None]:

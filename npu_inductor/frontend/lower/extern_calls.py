@@ -1,6 +1,7 @@
-"""Lowers the ops that PyTorch runs for us: library calls, and eager ops with their reason."""
+"""Lowers the ops that PyTorch runs for us: library calls, collectives, and eager ops with their reason."""
 
 import warnings
+from dataclasses import replace
 
 import torch
 
@@ -8,7 +9,7 @@ from npu_inductor.errors import FallbackError
 from npu_inductor.frontend.decompositions import rng_ops
 from npu_inductor.frontend.dynamo import torch_api
 from npu_inductor.frontend.lower import tensors
-from npu_inductor.frontend.lower.builder import Builder
+from npu_inductor.frontend.lower.builder import Builder, Layout
 from npu_inductor.frontend.lower.symbols import SymbolScope
 from npu_inductor.frontend.lower.tensors import Application
 from npu_inductor.ir import nodes, sizes
@@ -17,11 +18,17 @@ from npu_inductor.ir.steps import Effect, Origin
 from npu_inductor.options import Options
 from npu_inductor.plan import Plan
 from npu_inductor.plan.reasons import Reason, Unsupported
+from npu_inductor.plan.steps import WAIT
 from npu_inductor.runtime import seeded_calls
 
 _PLAIN_DATA = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 # In bf16, tracing is wrong about the sizes of what these leave for their backward, so only eager ops may use that.
 _MISPREDICTED = ("aten._embedding_bag.", "aten._embedding_bag_forward_only.")
+COLLECTIVES = frozenset(
+    f"_c10d_functional.{name}.default"
+    for kind in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+    for name in (kind, f"{kind}_coalesced", "all_to_all_single", "broadcast")
+)
 _warned: set[str] = set()
 
 
@@ -39,7 +46,12 @@ def has_effect(op: object) -> bool:
 
 
 def emit(
-    b: Builder, scope: SymbolScope, call: Application, why: Unsupported | None, any_strides: bool = False
+    b: Builder,
+    scope: SymbolScope,
+    call: Application,
+    why: Unsupported | None,
+    kind: nodes.CallKind = nodes.CallKind.LIBRARY,
+    any_strides: bool = False,
 ) -> object:
     """Adds a call of the op as eager would make it: with eager's strides, unless the op takes any."""
     op, traced, written = call.op, call.traced, _written(call)
@@ -70,6 +82,8 @@ def emit(
     if results and name.startswith(_MISPREDICTED) and call.traced_results[0].dtype == torch.bfloat16:
         results = (results[0], *(b.opaque() for _ in results[1:]))
     effects = Effect.DRAWS if draws else Effect.NONE
+    if kind is nodes.CallKind.CUSTOM:  # a check of numerics must not run it a second time, nor in float64
+        effects |= Effect.ORDERED if b.options.check_numerics or not (written or results) else Effect.NONE
     effects |= Effect.ORDERED if why and has_effect(op) else Effect.NONE
     effects |= Effect.ALIASES if getattr(op, "is_view", False) else Effect.NONE
     step = nodes.Call(
@@ -78,7 +92,7 @@ def emit(
         kwargs,
         results,
         b.origin,
-        nodes.CallKind.EAGER if why else nodes.CallKind.LIBRARY,
+        nodes.CallKind.EAGER if why else kind,
         why.reason if why else None,
         why.detail if why else "",
         tuple(bindings),
@@ -91,6 +105,32 @@ def emit(
             expect(b, scope, holder, value)
     if in_place:
         return tuple(written) if isinstance(traced, tuple | list) else written[0]
+    return tensors.map_nest(tensors.as_value, results)
+
+
+def collective(b: Builder, scope: SymbolScope, call: Application) -> object:
+    """Lowers a functional collective to one step that includes its wait, or that wait to nothing."""
+    name, operands = name_of(call.op), call.operands
+    if name == WAIT and isinstance(waited := call.args[0], View):
+        if any(Effect.COMMUNICATES in step.effects and waited.buffer in step.writes for step in reversed(b.steps)):
+            return waited
+    is_local = all(map(b.is_usable, call.views)) and not any(isinstance(operand, Opaque) for operand in operands)
+    if name not in COLLECTIVES or not is_local:
+        raise Unsupported(Reason.EFFECT)
+
+    def contiguous(value: object) -> object:
+        if not isinstance(value, View):
+            return value
+        layout = Layout(value.dtype, value.shape, sizes.contiguous_strides(value.shape), value.buffer.device)
+        if layout.describes(value):
+            return replace(value, strides=layout.strides)
+        return b.copy(b.new(value.dtype, value.shape), value)
+
+    # Then the results are contiguous too, whatever tracing says, and none is restrided while it is in flight.
+    args = tensors.map_nest(contiguous, call.args)
+    results = tensors.map_nest(lambda made: b.new(*tensors.layout(scope, made)[:2]).buffer, call.traced)
+    effects = Effect.COMMUNICATES | (Effect.ORDERED if b.options.check_numerics else Effect.NONE)
+    b.steps.append(nodes.Call(name, args, call.kwargs, results, b.origin, nodes.CallKind.COLLECTIVE, effects=effects))
     return tensors.map_nest(tensors.as_value, results)
 
 

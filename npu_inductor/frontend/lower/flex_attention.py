@@ -132,7 +132,7 @@ class _Call:
 def forward(dispatcher: Follower, call: Application) -> object:
     flex, b = _Call(dispatcher, call, score_mod=3, start=4), dispatcher.b
     blocks = flex.block_mask()
-    if not _needs_maxima(b.path[-1]):
+    if not _needs_maxima(b.path[-1]) and b.options.attention != "library":
         with b.region() as steps:
             results = _fused(flex, blocks)
         if results:
