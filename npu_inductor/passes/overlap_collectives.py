@@ -71,7 +71,7 @@ def _reuse_operands(program: Program) -> Program:
                 is_whole = (operand.dtype, operand.numel, operand.offset) == (buffer.dtype, buffer.span, 0)
                 if is_whole and seen[buffer] == uses[buffer] and buffer not in foreign:
                     step, names[made] = replace(step, op=_ALL_REDUCE_IN_PLACE, results=None, mutates=(buffer,)), buffer
-            elif step.regions or (isinstance(step, Call) and step.reason):  # the user's code may hold these
+            elif step.regions or (isinstance(step, Call) and not step.is_library):  # these may be held elsewhere
                 foreign |= step.reads | step.writes
             steps.append(step)
         return tuple(steps)

@@ -57,7 +57,8 @@ def test_collectives_cut_no_graph_and_wait_late(group):
 
     names, cost, _ = check(function, alone)
     assert (cost.graph_replays, cost.host_syncs) == (1, 0)
-    assert [name for name in names if name != "kernel"] == ["matmul", "matmul", "all_reduce", "all_gather"]
+    calls = [name.replace("matmul", "mm") for name in names if name != "kernel"]
+    assert calls == ["mm", "mm", "all_reduce", "all_gather"]
 
 
 def test_an_operand_is_not_written_in_flight(group):

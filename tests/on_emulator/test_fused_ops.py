@@ -171,7 +171,6 @@ def test_a_declared_op_is_captured_and_updates_in_place(monkeypatch):
     def replays():
         torch.compiler.reset()
         compiled, mine, theirs = compile_it(function, graphs=True), torch.zeros(2, 3, 4).npu(), torch.zeros(2, 3, 4)
-        torch._dynamo.mark_static_address(mine)
         for x in torch.randn(6, 3, 4):
             addresses.clear()
             result, cost = spent(compiled, mine, x.npu())
