@@ -9,18 +9,20 @@ if TYPE_CHECKING:
     from npu_inductor.backend import register
     from npu_inductor.explanation import explain
     from npu_inductor.exporter.export import export
+    from npu_inductor.frontend.lower.custom_ops import mark_capturable
     from npu_inductor.report import Report
     from npu_inductor.report.recording import record
     from npu_inductor.runtime.artifact.loading import load
     from npu_inductor.runtime.triton.faults import check_faults
 
 __version__ = "0.2.0.dev0"
-__all__ = ["Error", "Report", "check_faults", "explain", "export", "load", "record", "register"]
+__all__ = ["Error", "Report", "check_faults", "explain", "export", "load", "mark_capturable", "record", "register"]
 
 _MODULES = {
     "check_faults": "runtime.triton.faults",
     "export": "exporter.export",
     "load": "runtime.artifact.loading",
+    "mark_capturable": "frontend.lower.custom_ops",
     "register": "backend",
     "explain": "explanation",
     "record": "report.recording",

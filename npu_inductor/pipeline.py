@@ -24,6 +24,7 @@ from npu_inductor.passes.dce import eliminate_dead_code
 from npu_inductor.passes.fusion import biases, chosen_matrices, concatenations, epilogues, foreach, inline, merge
 from npu_inductor.passes.in_place import reuse_intermediates, update_in_place
 from npu_inductor.passes.key_spans import find_key_spans
+from npu_inductor.passes.overlap_collectives import has_collectives, overlap_collectives
 from npu_inductor.passes.quantisation.products import fuse_dequantisation, reads_integers
 from npu_inductor.passes.select_implementation import drop_unused_statistics, select_implementations
 
@@ -77,6 +78,7 @@ PORTABLE = [
     *_if_it_branches(Pass("fuse_negations", strategy.fuse_negations)),
     *_if_it_branches(Pass("use_out_variants", out_variants.use_out_variants)),
     Pass("splice_epilogues", epilogues.splice_epilogues),
+    Pass("overlap_collectives", overlap_collectives, optional=False, applies=has_collectives),
     Pass("capture_if_launch_bound", capture_if_launch_bound),
 ]
 # For the target's own routines, if it has any.

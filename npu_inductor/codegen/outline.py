@@ -49,7 +49,8 @@ def user_lines(program: nodes.Program) -> dict[str, str]:
 
 
 def is_shown(step: nodes.Step) -> bool:
-    return not isinstance(step, nodes.Assign | nodes.Assert)
+    is_wait = isinstance(step, nodes.Call) and step.kind is nodes.CallKind.WAIT
+    return not (is_wait or isinstance(step, nodes.Assign | nodes.Assert))
 
 
 def _kernels(step: nodes.Step) -> list[Kernel]:
@@ -60,6 +61,8 @@ def _kind(step: nodes.Step) -> tuple[str, str]:
     match step:
         case nodes.Call(reason=Reason() as reason):
             return "eager", reason.explain(step.detail)
+        case nodes.Call(kind=nodes.CallKind.COLLECTIVE):
+            return "library", ""
         case nodes.Call():
             return "library" if step.is_library else "transfer", ""
         case nodes.If(decision=decision):

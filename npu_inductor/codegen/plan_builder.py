@@ -38,7 +38,9 @@ def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.
         outputs=tuple(map(argument, program.outputs)),
         mutated=tuple(holder.name for holder in program.inputs if holder and holder in written),
         library_calls=tuple(
-            plan.LibraryCall(call.origin.op, call.origin.location) for call in calls if call.is_library
+            plan.LibraryCall(call.origin.op, call.origin.location)
+            for call in calls
+            if call.is_library or call.kind is nodes.CallKind.COLLECTIVE
         ),
         fallbacks=tuple(
             plan.Fallback(call.origin.op, call.reason.explain(call.detail), call.origin.location, call.reason.name)

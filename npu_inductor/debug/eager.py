@@ -14,6 +14,7 @@ from npu_inductor.frontend import higher_order_ops
 from npu_inductor.frontend.decompositions import rng_ops
 from npu_inductor.frontend.higher_order_ops import HigherOrderOp
 from npu_inductor.frontend.lower import extern_calls, tensors, user_kernels
+from npu_inductor.plan.steps import WAIT
 
 # A node, after the control-flow nodes that lead to it; and the trip that each loop around it is on.
 Path = tuple[fx.Node, ...]
@@ -54,6 +55,8 @@ class EagerRun:
 
     def effect(self, node: fx.Node, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         result = node.target(*args, **kwargs)  # type: ignore[operator]
+        if extern_calls.name_of(node.target) in extern_calls.COLLECTIVES:  # its value is kept at once
+            tensors.map_nest(operator.attrgetter(WAIT)(torch.ops), result)
         if self._seeds and node.target is rng_ops.ops.seed.default:
             result.fill_(self._seeds.getrandbits(63))
         self.results[identify(node)].append(result)

@@ -16,6 +16,7 @@ from npu_inductor.emulator.ops import (
     casts,
     dropout,
     eager,
+    fused,
     matmul,
     norms,
     quantised,
@@ -61,7 +62,7 @@ def _play(wanted: machine.Machine) -> None:
         if _vendor_libraries:
             _vendor_libraries.popitem()[1].withdraw()
         library = _vendor_libraries[wanted.stack] = VendorLibrary()
-        for operators in (attention, casts, dropout, matmul, quantised):
+        for operators in (attention, casts, dropout, fused, matmul, quantised):
             operators.register(library, wanted.stack)
     modules.bind(wanted)
 
@@ -96,6 +97,8 @@ def _create_device() -> None:
     modules.install()
     _play(machine.current())
     _start_autograd()
+    if torch.distributed.is_available():
+        importlib.import_module("npu_inductor.emulator.torch_npu.hccl").register()
     if importlib.util.find_spec("triton") is not None:  # Eager code needs none.
         importlib.import_module("npu_inductor.emulator.triton.backend").install()
 

@@ -36,6 +36,9 @@ class CallKind(enum.Enum):
     TRANSFER = enum.auto()  # plumbing of our own, such as sending a number to the device
     LIBRARY = enum.auto()
     USER_KERNEL = enum.auto()  # its first argument launches a Triton kernel of the user's
+    CUSTOM = enum.auto()  # a fused op of the vendor's, or an op that the user has declared safe to capture
+    COLLECTIVE = enum.auto()  # it includes its wait, until `overlap_collectives` gives that a step of its own
+    WAIT = enum.auto()
     EAGER = enum.auto()
 
 
@@ -65,10 +68,11 @@ class Call(_FromOneOp):
     bindings: tuple[Binding, ...] = ()
     mutates: tuple[Buffer | Opaque, ...] = ()
     effects: Effect = Effect.NONE
+    holds: tuple[Buffer, ...] = ()  # no arguments of its own, but they must stay alive and unwritten until it has run
 
     @property
     def is_library(self) -> bool:
-        return self.kind in (CallKind.LIBRARY, CallKind.USER_KERNEL)
+        return self.kind in (CallKind.LIBRARY, CallKind.USER_KERNEL, CallKind.CUSTOM)
 
     @property
     def by_cpu(self) -> bool:
@@ -79,7 +83,7 @@ class Call(_FromOneOp):
     def reads(self) -> Resources:
         layouts = [made.whole for made in self.writes if isinstance(made, Buffer)]
         read = {name: value for name, value in self.kwargs.items() if name != "out"}
-        return resources((self.args, read)) | (resources((layouts, self.kwargs)) - self.writes)
+        return resources((self.args, read, self.holds)) | (resources((layouts, self.kwargs)) - self.writes)
 
     @cached_property
     def writes(self) -> Resources:

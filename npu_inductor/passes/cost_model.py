@@ -134,7 +134,7 @@ class _Walk:
         read = [view for view in leaves((call.args, tuple(call.kwargs.values()))) if isinstance(view, View)]
         written = [made for made in leaves((call.results, call.mutates)) if isinstance(made, Buffer)]
         devices = [{view.buffer.device for view in read}, {buffer.device for buffer in written}]
-        if self.target.device not in devices[0] | devices[1]:
+        if self.target.device not in devices[0] | devices[1] or call.kind is nodes.CallKind.WAIT:
             return []
         work = op_work(call.op, _extents(read), _extents(written))
         if not why_not_capturable(call, self.target):

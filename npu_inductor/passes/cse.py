@@ -8,6 +8,7 @@ from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Effect, Region, Resource
 from npu_inductor.passes import Context
+from npu_inductor.plan.reasons import Reason
 
 
 def eliminate_common_subexpressions(program: Program, context: Context) -> Program:
@@ -15,7 +16,8 @@ def eliminate_common_subexpressions(program: Program, context: Context) -> Progr
     # Tensors that the user can reach must not come to share memory.
     eager = [step for step in nodes.all_steps(program.steps) if isinstance(step, nodes.Call) and step.reason]
     visible = nodes.resources(program.outputs).union(*(call.reads for call in eager))
-    if any(Effect.ALIASES in call.effects or call.mutates for call in eager):  # memory may change where no step says so
+    # Memory may then change where no step says so. A custom op writes only to buffers of its own.
+    if any(Effect.ALIASES in c.effects or (c.mutates and c.reason is not Reason.CUSTOM_OP) for c in eager):
         return program
 
     def remove(region: Region) -> Region:

@@ -9,6 +9,8 @@ from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Effect, Region, Resource
 from npu_inductor.passes import Context
 
+_KEPT = Effect.ORDERED | Effect.COMMUNICATES
+
 
 def eliminate_dead_code(program: Program, context: Context) -> Program:
     live = set(nodes.resources(program.outputs) | program.given)
@@ -19,12 +21,14 @@ def _sweep(region: Region, live: set[Resource]) -> Region:
     """Walks backwards, adding to `live` what each kept step reads."""
     kept = []
     for step in reversed(region):
-        if not (Effect.ORDERED in step.effects or step.writes & live):
+        if not (step.effects & _KEPT or step.writes & live):
             continue
         if isinstance(step, Kernel):
             stores = tuple(store for store in step.stores if store.access.buffer in live)
             step = step if len(stores) == len(step.stores) else replace(step, stores=stores).simplified()
-        elif isinstance(step, nodes.Call) and isinstance(step.results, tuple):
+        elif (
+            isinstance(step, nodes.Call) and isinstance(step.results, tuple) and Effect.COMMUNICATES not in step.effects
+        ):
             step = _without_unused_results(step, live)
         elif isinstance(step, nodes.Switch):
             step = step.with_regions(*(_sweep(inner, live) for inner in step.regions))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from npu_inductor import plan as plans
 from npu_inductor.plan.expressions import Expr, symbols_in
+from npu_inductor.plan.steps import WAIT
 
 
 def leaves(nest: object) -> Iterator[object]:
@@ -65,6 +66,20 @@ def symbols(steps: Iterable[plans.Step]) -> set[str]:
         elif isinstance(part, plans.Computed):
             expressions.append(part.expr)
     return {name for expression in expressions for name in symbols_in(expression)}
+
+
+def in_flight_with(step: object, steps: Iterable[plans.Step]) -> list[plans.Step]:
+    """Lists the steps around one that no cut may part from it, since a collective is in flight between them."""
+    run, pending = list[plans.Step](), 0
+    for other in plans.all_steps(steps):
+        run.append(other)
+        if isinstance(other, plans.Call) and other.op.startswith("_c10d_functional.") and not other.reason:
+            pending += -1 if other.op == WAIT else max(len(variables_in(other.results)), 1)
+        if not pending:
+            if any(member is step for member in run):
+                break
+            run = []
+    return run
 
 
 def layouts(steps: Iterable[plans.Step]) -> dict[str, plans.Tensor]:

@@ -8,7 +8,7 @@ from npu_inductor.errors import Error
 
 class Reason(enum.Enum):
     NO_LOWERING = ("it has no lowering", "Write it with supported ops if it is hot.")
-    CUSTOM_OP = ("it is a custom op", "Its kernel is your own; the ops around it are still fused.")
+    CUSTOM_OP = ("it is a custom op", "If it only launches kernels, pass it to npu_inductor.mark_capturable.")
     DATA_DEPENDENT = ("the size of its result depends on the data", "A mask and `where` keep sizes fixed.")
     EFFECT = ("it has a side effect", "It runs in program order; move it out of the hot path if you can.")
     DTYPE = ("kernels do not handle its dtype or layout", "Use a real, strided tensor of a common dtype.")

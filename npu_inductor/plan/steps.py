@@ -11,6 +11,8 @@ from npu_inductor.plan.reasons import Reason, ReasonName
 
 # The op of a call whose first argument is the Python function to call.
 PYTHON_CALL = "python.call"
+# The op that waits for a collective. From its start until then, the operands and the result are in flight.
+WAIT = "_c10d_functional.wait_tensor.default"
 # The codec refuses any other string.
 Strategy = Annotated[str, typing.Literal["host", "kernel", "node"]]
 InCapture = Annotated[str, typing.Literal["", "node", "both"]]

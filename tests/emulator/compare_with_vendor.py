@@ -57,9 +57,10 @@ def emulator_facts(operators):
             f"aten::{name}", "PrivateUse1"
         )
     for name in operators:
-        if packet := getattr(torch.ops.npu, name, None):
-            facts[f"schema of {name}"] = str(packet.default._schema)
-            facts[f"tags of {name}"] = {tag.name for tag in packet.default.tags}
+        packet, _, overload = name.partition(".")
+        if op := getattr(getattr(torch.ops.npu, packet, None), overload or "default", None):
+            facts[f"schema of {name}"] = str(op._schema)
+            facts[f"tags of {name}"] = {tag.name for tag in op.tags}
     return facts
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support.harness import check
 
+import npu_inductor
+
 SEEN = []
 
 
@@ -48,6 +50,22 @@ def bumped(x, y):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_mutating_op(dynamic):
     check(bumped, torch.randn(3, 4), torch.randn(3, 4), dynamic=dynamic, fallbacks=["eager_ops.bump.default"] * 2)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_mutating_op_works_on_its_argument_and_on_no_copy(exported, tmp_path):
+    def function(x, y):
+        bump(x[1], y)
+        return x * 2
+
+    x, y = torch.ones(3, 4), torch.ones(4)
+    with npu_inductor.record() as report:
+        if exported:
+            npu_inductor.export(function, (x.clone(), y), tmp_path / "bump.npuz")
+        run = npu_inductor.load(tmp_path / "bump.npuz") if exported else torch.compile(function, backend="npu_inductor")
+        result = run(x, y)
+    assert (result[:, 0].tolist(), x[:, 0].tolist()) == ([2, 4, 2], [1, 2, 1])
+    assert report.launches_after == 2, str(report)
 
 
 def test_a_mutating_op_in_a_branch():

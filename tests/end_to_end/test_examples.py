@@ -15,6 +15,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = ["README.md", "docs/options.md", "docs/scatter-and-fallbacks.md", "docs/debugging.md", "docs/estimate.md"]
+PAGES += ["docs/custom-ops.md", "docs/flex-attention.md"]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Each example also holds its own results against eager.
 PRINTS = {

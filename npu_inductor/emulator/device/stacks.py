@@ -17,6 +17,8 @@ class Stack:
     attention_meta_reads_value: bool = True  # Otherwise it gives the result the shape of the query.
     overrides_to_and_dropout: bool = False  # by `npu._npu_dtype_cast` and `npu._npu_dropout`
     matmul_meta_broadcasts: bool = True  # as the kernel of `matmul_backward` always does
+    has_newer_fused_ops: bool = True  # They take more arguments, and some metas were mended.
+    rotary_meta_keeps_strides: bool = False
     has_nowait_stream: bool = True
     names_operand_types: bool = True  # in further arguments of its quantised matmuls
     refuses_expandable_pinned_memory: bool = True
@@ -31,12 +33,16 @@ STACKS = {
         attention_meta_reads_value=False,
         overrides_to_and_dropout=True,
         matmul_meta_broadcasts=False,
+        has_newer_fused_ops=False,
+        rotary_meta_keeps_strides=True,
         has_nowait_stream=False,
         names_operand_types=False,
         refuses_expandable_pinned_memory=False,
     ),
-    "2.10": Stack("2.10.0.post4", binds_if_nodes=False, attention_meta_reads_value=False),
-    "2.12": Stack("2.12.0", attention_meta_reads_value=False),
+    "2.10": Stack(
+        "2.10.0.post4", binds_if_nodes=False, attention_meta_reads_value=False, rotary_meta_keeps_strides=True
+    ),
+    "2.12": Stack("2.12.0", attention_meta_reads_value=False, rotary_meta_keeps_strides=True),
     "2.13": Stack("2.13.0"),
     "2.14": Stack("2.14.0"),
 }

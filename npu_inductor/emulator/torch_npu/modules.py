@@ -18,6 +18,9 @@ from npu_inductor.emulator.torch_npu import conditional_nodes, format_cast, npu,
 _global_npu_backend: dict[str, Callable[..., registry.CompiledFn]] = {}
 _EXPOSED_OPS = ("_npu_dropout", *(f"npu_fusion_attention{suffix}" for suffix in ("", "_grad", "_v3", "_grad_v3")))
 _EXPOSED_OPS += ("npu_weight_quant_batchmatmul", "npu_quant_matmul", "npu_convert_weight_to_int4pack")
+_FUSED_OPS = """rms_norm add_rms_norm swiglu rotary_mul dynamic_quant fused_infer_attention_score grouped_matmul
+    moe_gating_top_k_softmax moe_init_routing_v2 moe_token_unpermute"""
+_EXPOSED_OPS += tuple(f"npu_{name}" for name in _FUSED_OPS.split())
 _NODES_MODULE = "torch_npu.npu._npugraph_conditional_nodes"
 _NODE_CALLS = {
     name: vars(graphs.NPUGraph)[name]

@@ -11,7 +11,7 @@ import torch
 from npu_inductor.frontend import decompositions
 from npu_inductor.frontend.decompositions import complex_ops, rng_ops, vendor
 from npu_inductor.frontend.dynamo import torch_api
-from npu_inductor.frontend.lower import extern_calls, flex_attention, tensors, views
+from npu_inductor.frontend.lower import custom_ops, extern_calls, flex_attention, tensors, views
 from npu_inductor.frontend.lower.builder import Builder
 from npu_inductor.frontend.lower.host_inputs import Prologue
 from npu_inductor.frontend.lower.symbols import SymbolScope
@@ -19,7 +19,7 @@ from npu_inductor.frontend.lower.tensors import Application
 from npu_inductor.frontend.lowerings import LIBRARY, counting, find_lowering
 from npu_inductor.frontend.lowerings.contractions import DESCRIPTIONS
 from npu_inductor.ir.buffers import Opaque, View
-from npu_inductor.ir.nodes import Call
+from npu_inductor.ir.nodes import Call, CallKind
 from npu_inductor.ir.steps import Effect
 from npu_inductor.plan.reasons import Reason, Unsupported
 
@@ -65,8 +65,12 @@ class Dispatcher:
             return self._library(op, call, plain)
         if op.namespace == "npu" and (cast := vendor.CASTS.get(op.overloadpacket.__name__)):  # from a decomposition
             return self._decompose(op, cast, call)
+        if custom_ops.is_capturable(op):
+            return extern_calls.emit(self.b, self.scope, call, None, CallKind.CUSTOM)
+        if "c10d" in op.namespace:
+            return extern_calls.collective(self.b, self.scope, call)
         if op.namespace not in ("aten", "prims", "npu_inductor") and not find_lowering(op):
-            raise Unsupported(Reason.EFFECT if "c10d" in op.namespace else Reason.CUSTOM_OP)
+            raise Unsupported(Reason.CUSTOM_OP)
         if self.b.options.random == "eager" and op.namespace == "aten" and rng_ops.draws(op, call.args, call.kwargs):
             raise Unsupported(Reason.OPTION, 'random is "eager"')
         if not plain:

@@ -14,7 +14,7 @@ from npu_inductor.errors import LimitError
 from npu_inductor.frontend import higher_order_ops
 from npu_inductor.frontend.dynamo import torch_api
 from npu_inductor.frontend.limits import MAX_NESTING
-from npu_inductor.frontend.lower import extern_calls, higher_order, tensors, views
+from npu_inductor.frontend.lower import custom_ops, extern_calls, higher_order, tensors, views
 from npu_inductor.frontend.lower.builder import Builder
 from npu_inductor.frontend.lower.dispatch import Dispatcher
 from npu_inductor.frontend.lower.host_floats import Numbers
@@ -187,6 +187,8 @@ class GraphLowering:
         if extern_calls.name_of(op) == "higher_order.auto_functionalized_v2":
             if control_flow := higher_order_ops.find(args[0]):
                 return higher_order.mutating(self, control_flow, call)
+        if custom_ops.is_mutating(call):
+            return custom_ops.mutating(self.dispatcher, self.user_kernels, call)
         return self.dispatcher.lower(call)
 
 

@@ -66,6 +66,12 @@ class UserKernels:
         b.steps.append(nodes.Call(nodes.PYTHON_CALL, args, {}, None, b.origin, kind, mutates=mutated, effects=effects))
         return results
 
+    def writable(self, views: Any) -> Any:
+        """Returns a nest of views in copies of their buffers, for a call to write to, or None if one has no copy."""
+        copies: dict[Buffer, Buffer] = {}
+        buffers = dict.fromkeys(view.buffer for view in tensors.leaves(views) if view)
+        return rewriting.rename(views, copies) if all(self._copy_buffer(held, copies) for held in buffers) else None
+
     def _copy_buffer(self, buffer: Buffer, copies: dict[Buffer, Buffer]) -> bool:
         """Enters its copy, unless no kernel can make one that holds all its views."""
         b = self.b

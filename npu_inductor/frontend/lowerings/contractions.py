@@ -206,10 +206,26 @@ def _attention(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
     return results if isinstance(call.results, tuple) else results[0]
 
 
+def _whole_attention(b: Builder, call: Call, named: Mapping[str, Any]) -> object:
+    """Describes `scaled_dot_product_attention` itself, which broadcasts, and whose mask is true where a key is seen."""
+    q, k, v, mask = (named[name] for name in ("query", "key", "value", "attn_mask"))
+    if not (q.rank == k.rank == v.rank == 4 and k.shape[:3] == v.shape[:3] and q.dtype == k.dtype == v.dtype):
+        return None
+    if q.shape[0] != k.shape[0] or not sizes.divide(q.shape[1], k.shape[1]) or not _attention(b, call, named):
+        return None
+    step = b.steps[-1]
+    assert isinstance(step, Attention)
+    if mask and mask.dtype == BOOL and step.score_mod:
+        showing = where(Parameter(1, BOOL), Parameter(0, STORAGE[q.dtype][0]), -math.inf)
+        b.steps[-1] = replace(step, score_mod=replace(step.score_mod, result=showing))
+    return step.out
+
+
 Description = Callable[[Builder, Call, Mapping[str, Any]], object]
 DESCRIPTIONS: dict[str, Description] = {
     **{f"aten.{name}.default": _product for name in ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "matmul")},
     "aten._int_mm.default": _product,
+    "aten.scaled_dot_product_attention.default": _whole_attention,
     "aten.convolution.default": lambda b, call, named: _convolution(b, call, *named.values()),
     **{f"aten._scaled_dot_product_{kind}_attention.default": _attention for kind in ("flash", "efficient", "cudnn")},
     **{f"aten._scaled_dot_product_flash_attention_for_cpu{part}.default": _attention for part in ("", "_backward")},

@@ -13,6 +13,7 @@ _LOWERINGS: dict[str, Callable[..., object]] = {}
 LIBRARY = frozenset(
     [f"aten.{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_int_mm")]
     + [f"aten.{name}{suffix}" for name in ("matmul", "linear", "convolution") for suffix in ("", "_backward")]
+    + ["aten.scaled_dot_product_attention"]  # inside control flow, tracing leaves it whole on an npu
     + ["aten._convolution", "aten.convolution_overrideable", "aten.convolution_backward_overrideable"]
     + [f"aten._scaled_dot_product_flash_attention_for_cpu{suffix}" for suffix in ("", "_backward")]
     + [

@@ -27,6 +27,7 @@ from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.scalar_ops import OPS, STORAGE, identity
 from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Position, Reduce, Scan, Value, convert
 from npu_inductor.plan import expressions
+from npu_inductor.plan.steps import WAIT
 
 _REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "add": torch.sum,
@@ -204,6 +205,9 @@ class Interpreter:
         args, kwargs = self.value(call.args), {name: self.value(value) for name, value in call.kwargs.items()}
         op = args.pop(0) if call.op == nodes.PYTHON_CALL else operator.attrgetter(call.op)(torch.ops)
         returned = op(*args, **kwargs)
+        if call.kind is nodes.CallKind.COLLECTIVE:
+            for result in returned if isinstance(returned, list) else [returned]:
+                operator.attrgetter(WAIT)(torch.ops)(result)
         made: list[Buffer] = []
 
         def keep(holder: object, result: Any) -> None:

@@ -29,9 +29,7 @@ def _region(program: nodes.Program, region: nodes.Region, defined: set[nodes.Res
     for step in region:
         if isinstance(step, nodes.While):
             yield from _region(program, step.test, defined)
-        if isinstance(step, nodes.Call) and (
-            step.op == "aten.copy_.default" or step.kind is nodes.CallKind.USER_KERNEL
-        ):
+        if isinstance(step, nodes.Call):
             defined.update(step.mutates)
         for missing in _undefined(step.own_reads, defined):
             yield f"{missing.name} is read before it is written"

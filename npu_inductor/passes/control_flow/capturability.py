@@ -20,5 +20,6 @@ def why_not_capturable(call: Call, target: Target) -> str:
     if call.op.startswith(_NOT_CAPTURABLE):
         return "cannot be captured"
     is_vendors = call.op.startswith("npu.") and call.reason is Reason.CUSTOM_OP
-    has_host_effect = Effect.ORDERED in call.effects and not (Effect.DRAWS in call.effects or is_vendors)
+    only_launches = Effect.DRAWS in call.effects or is_vendors or call.kind is CallKind.CUSTOM
+    has_host_effect = Effect.ORDERED in call.effects and not only_launches
     return "may do work on the host" if has_host_effect or any(isinstance(held, Opaque) for held in used) else ""

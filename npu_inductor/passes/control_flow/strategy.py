@@ -9,7 +9,7 @@ from npu_inductor.ir.buffers import View
 from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
-from npu_inductor.ir.nodes import Call, If, Program
+from npu_inductor.ir.nodes import Call, CallKind, If, Program
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import BOOL
 from npu_inductor.ir.steps import Effect, Region, Step, all_steps
@@ -102,7 +102,8 @@ def _decide_on_device(branch: If, calls: list[Call], writes_predicate: bool, con
         return Decision(Why.NOT_GENERATED, calls[0].origin.text) if calls else Decision(Why.WRITES_PREDICATE)
     if target.nodes is not Nodes.WORK:
         # On stale data a library call is harmless, and predicated kernels keep its result from being seen.
-        harmless = all(call.is_library and not call.mutates for call in calls) and not writes_predicate
+        # A custom op may take it for indices.
+        harmless = all(call.kind is CallKind.LIBRARY and not call.mutates for call in calls) and not writes_predicate
         why = Why.CAPTURE_REFUSED if target.nodes is Nodes.CAPTURE_REFUSED else Why.NO_NODES
         cause = f"{calls[0].origin.text} is not a generated kernel, and " if calls else ""
         return Decision(why, cause, InCapture.BOTH if harmless else InCapture.NOTHING)
@@ -119,6 +120,8 @@ def why_it_needs_the_host(branch: If, context: Context) -> str:
                 return f"{step.origin.text} {why}"
             case Call() if Effect.DRAWS in step.effects:
                 return f"{step.origin.text} draws random numbers, which a conditional node cannot"
+            case Call() if Effect.COMMUNICATES in step.effects:
+                return f"{step.origin.text} communicates, which a conditional node cannot"
             case nodes.Assign() if step.origin == branch.origin:
                 return "its sides give different sizes or numbers"
             case nodes.Assign() | nodes.Assert():

@@ -154,7 +154,7 @@ class _SplittableSegment:
             if not any(step is error.step for step in plans.all_steps(self._steps)):
                 raise
             log.warning("%s. The graph is split there.", str(error).rstrip("."))
-            self._cuts.refused.add(id(error.step))
+            self._cuts.refused.update(map(id, def_use.in_flight_with(error.step, self._steps)))
         signature, writer = self._signature, _CuttingWriter(self._cuts)
         writer.line(f"[{names(signature.scalars)}], [{names(signature.tensors)}] = scalars, tensors")
         writer.unset(signature)
