@@ -5,22 +5,20 @@ share memory if neither is ever read after a write to the other, unless such a c
 do nothing, and go.
 """
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from npu_inductor.ir import index, nodes, rewriting, sizes
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import Contraction, Lambda
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Effect, Region, Resource, Step, all_steps
-from npu_inductor.ir.values import Access, Checked, Const, Load, Value
+from npu_inductor.ir.values import Access, Load
 from npu_inductor.passes import Context
-from npu_inductor.passes.fusion.merge import has_race
+from npu_inductor.passes.relocation import Immovable, relocated
 
 
 class _Copy(NamedTuple):
@@ -108,10 +106,6 @@ def reuse_intermediates(program: Program, context: Context) -> Program:
     return coalescer.result()
 
 
-class _Conflict(Exception):
-    """Raised where two buffers cannot share memory."""
-
-
 class _State(NamedTuple):
     """Says, of two buffers in one memory, which may have been written, and which may have lost values to the other."""
 
@@ -168,19 +162,19 @@ class _Coalescer:
             if place == place.buffer.whole == replace(buffer.whole, buffer=place.buffer) or (parts and returns):
                 try:
                     return self._coalesce(buffer, place, copies)
-                except _Conflict:
+                except Immovable:
                     continue
 
     def _coalesce(self, buffer: Buffer, place: View, copies: dict[Step, _Copy]) -> None:
         home, given = place.buffer, self.program.given
         is_visible = home in given or home in self.results
         if buffer in self.results and (is_visible or place != home.whole):
-            raise _Conflict
+            raise Immovable
         end = _Walk(self, buffer, home, copies).run()
         if not end.stale.isdisjoint(given) or not end.stale.isdisjoint(self.results):
-            raise _Conflict
-        users = [step for step in self.users[buffer] - copies.keys() if self.now[step]]
-        moved = {step: _relocated(self.now[step], buffer, place) for step in users}
+            raise Immovable
+        users = [(step, now) for step in self.users[buffer] - copies.keys() if (now := self.now[step])]
+        moved = {step: relocated(now, buffer, place) for step, now in users}
         self.now.update({**moved, **dict.fromkeys(copies)})
         self.users[home] |= self.users.pop(buffer)
         self.outputs = rewriting.rename(self.outputs, {buffer: home})
@@ -194,7 +188,7 @@ class _Coalescer:
 
 
 class _Walk:
-    """Follows two buffers through the program as if `buffer` lay in `home`, and raises `_Conflict` if that shows."""
+    """Follows two buffers through the program as if `buffer` lay in `home`, and raises `Immovable` if that shows."""
 
     def __init__(self, coalescer: _Coalescer, buffer: Buffer, home: Buffer, copies: dict[Step, _Copy]) -> None:
         self.coalescer, self.buffer, self.home, self.copies = coalescer, buffer, home, copies
@@ -225,7 +219,7 @@ class _Walk:
     def _structured(self, step: Step, now: Step, state: _State) -> _State:
         # A predicate is read again by every kernel under it, and a loop's history on every trip.
         if not self.both.isdisjoint(now.own_reads | now.own_writes):
-            raise _Conflict
+            raise Immovable
         if isinstance(step, nodes.Switch):
             first, *others = (self._region(side, state) for side in step.regions)
             for other in others:
@@ -242,20 +236,20 @@ class _Walk:
     def _step(self, step: Step, now: Step, state: _State) -> _State:
         reads, writes = now.reads & self.both, now.writes & self.both
         if reads & state.stale or Effect.ALIASES in now.effects or len(writes) > 1:
-            raise _Conflict
+            raise Immovable
         if not writes:
             return state
         if not isinstance(now, Kernel):
             # A call's result is a tensor of its own, and only the library's is sure to be a new one.
             is_eager = isinstance(now, nodes.Call) and not now.is_library
             if self.buffer in writes or self.buffer in reads or is_eager:
-                raise _Conflict
+                raise Immovable
         if self.buffer in writes and self.is_assigned and self.home not in state.written:
-            raise _Conflict
+            raise Immovable
         if step in self.copies:
             return _State(self.both, frozenset())
         if writes & state.stale and not self._overwrites(now):
-            raise _Conflict
+            raise Immovable
         return _State(state.written | writes, state.written - writes)
 
     def _overwrites(self, step: Step) -> bool:
@@ -266,85 +260,3 @@ class _Walk:
         count = sizes.product(step.sizes[axis] for axis in access.index.axes)
         is_whole = access.dtype == access.buffer.dtype and count == access.buffer.span
         return is_whole and step.when is None and not stores[0].scatters
-
-
-def _relocated(step: Any, buffer: Buffer, place: View) -> Step:
-    """Returns the step with each element of a buffer at its new place."""
-    if replace(buffer.whole, buffer=place.buffer) == place:
-        moved = rewriting.rename(step, {buffer: place.buffer})
-    elif isinstance(step, Kernel):
-        moved = _relocated_kernel(step, buffer, place)
-    elif isinstance(step, Contraction) or place.index.strides == buffer.whole.index.strides:
-        moved = _relocated_views(step, buffer, place)
-    else:  # any other call is owed eager's strides
-        raise _Conflict
-    if buffer in moved.reads or (isinstance(moved, Kernel) and has_race(moved)):
-        raise _Conflict
-    return moved
-
-
-def _relocated_views(tree: Any, buffer: Buffer, place: View) -> Any:
-    if isinstance(tree, View) and tree.buffer is buffer:
-        domain, moved = _readdressed(Access(buffer, tree.dtype, tree.index), tree.shape, place)
-        strides = tuple(new if size != 1 else old for size, old, new in zip(tree.shape, tree.strides, moved.index[0]))
-        if domain.sizes != tree.shape or [s == 1 for s in strides] != [s == 1 for s in tree.strides]:
-            raise _Conflict
-        return View(place.buffer, tree.dtype, tree.shape, strides, moved.index.offset)
-    if isinstance(tree, Step | Lambda) and dataclasses.is_dataclass(tree):
-        fields = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-        return type(tree)(**_relocated_views(fields, buffer, place))
-    if isinstance(tree, dict):
-        return {key: _relocated_views(value, buffer, place) for key, value in tree.items()}
-    return type(tree)(_relocated_views(part, buffer, place) for part in tree) if type(tree) in (tuple, list) else tree
-
-
-def _relocated_kernel(kernel: Kernel, buffer: Buffer, place: View) -> Kernel:
-    def own(kernel: Kernel) -> Iterator[Access]:
-        return (access for access in kernel.accesses if access.buffer is buffer)
-
-    # An axis that runs across the rows of the buffer is split where they no longer follow one another.
-    while domain := next(
-        (found for a in own(kernel) if (found := _readdressed(a, kernel.sizes, place)[0]).sizes != kernel.sizes), None
-    ):
-        if kernel.scans:
-            raise _Conflict
-        outer = sum(len(image.axes) for image in domain.mapping[: kernel.outer])
-        kernel = kernel.over(domain.sizes, outer, domain.mapping)
-
-    def moved(access: Access) -> Access:
-        return _readdressed(access, kernel.sizes, place)[1] if access.buffer is buffer else access
-
-    loading = kernel.rewrite(lambda value: Load(moved(value.access)) if isinstance(value, Load) else value)
-    stores = tuple(store._replace(access=moved(store.access)) for store in loading.stores)
-    return replace(loading, stores=stores).simplified()
-
-
-def _readdressed(access: Access, extents: tuple[sizes.Size, ...], place: View) -> tuple[index.Domain, Access]:
-    """Returns an access at its new place, and the split of the axes on which it is affine there."""
-    whole = access.buffer.whole
-    if access.dtype != whole.dtype:
-        raise _Conflict
-    if place.index.strides == whole.index.strides:
-        shifted = access.index._replace(offset=sizes.normal(access.index.offset + place.offset))
-        return index.split([[size] for size in extents]), access._replace(buffer=place.buffer, index=shifted)
-    if (solution := index.solve(whole.index, whole.shape, access.index, extents)) is None:
-        raise _Conflict
-    domain, coordinates = solution
-    free = [dim for dim, at in enumerate(coordinates) if not at.axes and at.offset == 0]
-    gathers = []
-    for value, stride in access.gathers:
-        dims = [dim for dim in free if whole.strides[dim] == stride and _is_below(value, whole.shape[dim])]
-        if not dims:
-            raise _Conflict
-        free.remove(dims[0])
-        gathers.append((value, place.strides[dims[0]]))
-    moved = place.index.substitute(coordinates, len(domain.sizes))
-    return domain, Access(place.buffer, access.dtype, moved, tuple(gathers), access.mask)
-
-
-def _is_below(value: Value, size: sizes.Size) -> bool:
-    """Tells whether a value is an index that has been checked against this size."""
-    if not isinstance(value, Checked):
-        return False
-    raw = value.args[0]
-    return value.args[1] is (raw >= 0) & (raw < Const(size, raw.dtype))

@@ -65,7 +65,7 @@ def lower(
     program = nodes.Program(
         inputs,
         tuple(b.bindings),
-        (*prologue.steps, *b.steps),
+        (*prologue.steps, *b.steps, *prologue.updates),
         outputs,
         b.constants,
         b.reference_values,

@@ -1,11 +1,15 @@
 """Finds one set of axes on which two kernels walk the memory that they share in step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from npu_inductor.ir import index, sizes
 from npu_inductor.ir.index import Index
-from npu_inductor.ir.kernel import Kernel
+from npu_inductor.ir.kernel import Kernel, Store
+from npu_inductor.ir.values import Reduce, Value, op
+
+_MOST_FOLDS = 8  # each holds tiles of its own on chip
 
 
 @dataclass(eq=False)
@@ -63,6 +67,42 @@ def align(first: Kernel, second: Kernel, shared: Sequence[tuple[Index, Index]]) 
             strides[piece.axis][place[piece]] = piece.step
         result.append(kernel.over(extents, len(outer), [index.Index(tuple(row)) for row in strides]))
     return result[0], result[1]
+
+
+def folds(reducer: Kernel, reader: Kernel) -> Iterator[Kernel]:
+    """Yields a reduction on shorter rows, to suit a reader that takes several elements of a row at each point.
+
+    Those are first taken to lie in equal chunks of the row, and then side by side.
+    """
+    count = sizes.divide(sizes.product(reducer.sizes), sizes.product(reader.sizes))
+    if not (isinstance(count, int) and 1 < count <= _MOST_FOLDS):
+        return
+    if reader.inner_axes or reducer.scans or len(reducer.inner_axes) != 1:
+        return
+    if (length := sizes.divide(reducer.sizes[-1], count)) not in (None, 1):
+        yield _folded(reducer, length, 1, [sizes.normal(k * length) for k in range(count)])
+        yield _folded(reducer, length, count, range(count))
+
+
+def _folded(kernel: Kernel, length: sizes.Size, step: int, starts: Sequence[sizes.Size]) -> Kernel:
+    """Returns the kernel with element `start + step * i` of the row at point `i`, for each of the starts."""
+
+    def reindex(start: sizes.Size, address: Index) -> Index:
+        *outer, stride = address.strides
+        return Index((*outer, sizes.normal(stride * step)), sizes.normal(address.offset + stride * start))
+
+    chunks = [(functools.partial(reindex, start), dict[Value, Value]()) for start in starts]
+    for value in kernel.values:
+        for moved, new in chunks:
+            if isinstance(value, Reduce):
+                terms = (other[value.args[0]] for _, other in chunks)
+                new[value] = Reduce(value.combiner, functools.reduce(functools.partial(op, value.combiner), terms))
+            else:
+                new[value] = value.rebuild([new[arg] for arg in value.args], moved)
+    stores = dict.fromkeys(
+        Store(at.rebuild((), moved), new[value]) for moved, new in chunks for at, value, _ in kernel.stores
+    )
+    return replace(kernel, sizes=(*kernel.sizes[:-1], length), stores=tuple(stores))
 
 
 def _single(pieces: list[_Piece]) -> list[_Piece]:

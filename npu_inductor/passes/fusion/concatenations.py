@@ -240,8 +240,8 @@ def _inline(whole: _Concatenation, reader: Kernel, masks: bool) -> Kernel | None
 
 def _unrolled(whole: _Concatenation, reader: Kernel, place: Index) -> Kernel | None:
     """Cuts the axis that crosses the seams into the fewest equal chunks that cross none, and does all at each point."""
-    # A reduction would be left with fewer rows for the cores to share.
-    if reader.scatters or reader.inner_axes or not place.axes:
+    # A reduction would be left with fewer rows for the cores to share, and a scatter with more stores to order.
+    if reader.inner_axes or not place.axes:
         return None
     axis = index.by_stride(place)[0]
     for count in range(2, _MAX_STORES // len(reader.stores) + 1):

@@ -4,6 +4,7 @@ Each kernel joins the earlier one with which it saves the most memory traffic. A
 narrowed just as its store would have narrowed it, so fusion never changes a result.
 """
 
+import itertools
 from dataclasses import replace
 
 from npu_inductor.ir import dependence
@@ -12,7 +13,7 @@ from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Region, Step
 from npu_inductor.ir.values import Access, Value, cast, walk
 from npu_inductor.passes import Context
-from npu_inductor.passes.fusion.align_loops import align
+from npu_inductor.passes.fusion.align_loops import align, folds
 from npu_inductor.targets.base import Target
 
 # How many steps back a partner is looked for. It keeps compile time linear, and lifetimes short.
@@ -69,6 +70,8 @@ def has_race(kernel: Kernel) -> bool:
 class _Merger:
     def __init__(self, program: Program, target: Target, horizontal: bool) -> None:
         self.target, self.horizontal = target, horizontal
+        # Done early, that would take a concatenation's parts away from the kernel that reads them all.
+        self.joins_rows = horizontal and target.launch_bound
         self.is_barrier = dependence.barrier_test(program)
         self.readers = dependence.readers(program)
 
@@ -89,7 +92,7 @@ class _Merger:
 
     def _merge_back(self, kernel: Kernel, placed: list[Step], floor: int) -> tuple[Kernel, int, set[Step]] | None:
         """Returns the merged kernel, its partner's position, and the steps that must stay ahead of it."""
-        if kernel.scatters:
+        if kernel.scatters and not (self.joins_rows and _is_placing(kernel)):
             return None
         ancestors: set[Step] = set()
         theirs = dependence.Footprint()
@@ -104,8 +107,12 @@ class _Merger:
                 ancestors.add(other)
                 theirs.add(other)
         for _, position, other in sorted(candidates, key=lambda candidate: candidate[:2], reverse=True)[:4]:
-            if merged := self._merge(other, kernel):
-                return merged, position, ancestors
+            feeds = self.joins_rows and other.reduces and not other.writes.isdisjoint(kernel.reads)
+            if kernel.scatters and not feeds:
+                continue
+            for form in itertools.chain([other], folds(other, kernel) if feeds else ()):
+                if merged := self._merge(form, kernel):
+                    return merged, position, ancestors
         return None
 
     def _saving(self, first: Kernel, second: Kernel, distance: int) -> int:
@@ -148,6 +155,11 @@ class _Merger:
         self.readers.subtract([*first.reads, *second.reads])
         self.readers.update(merged.reads)
         return merged
+
+
+def _is_placing(kernel: Kernel) -> bool:
+    """Tells whether a scatter only puts values in places of their own, as a write to one position of a cache does."""
+    return not kernel.inner_axes and not any(store.combiner for store in kernel.stores)
 
 
 def _shared(first: Kernel, second: Kernel) -> list[tuple[Access, Access]]:

@@ -99,12 +99,12 @@ def _transpose(builder: NestBuilder, across: int, loads: Sequence[Load], is_larg
 
 def scatter(builder: NestBuilder) -> Form:
     """Schedules a scatter. One of whole rows that has few independent ones is shared out by destination."""
-    kernel, axis, text, (store,) = builder.kernel, builder.axis, builder.text, builder.kernel.stores
+    kernel, axis, text, (store, *others) = builder.kernel, builder.axis, builder.text, builder.kernel.stores
     rows = [k for k in range(kernel.outer) if k != axis]
     inner = [builder.loop(k) for k in sorted(kernel.inner_axes)]
     nest, body = builder.nest(rows, axis), builder.whole_body()
     whole_rows = inner and store.access.gathers and not store.access.index.axes & kernel.inner_axes
-    if axis is None or not whole_rows:
+    if axis is None or others or not whole_rows:
         return Pointwise(nest, inner, body)
 
     def by_destination() -> Form:
