@@ -6,17 +6,20 @@ from dataclasses import replace
 
 import torch
 
-from npu_inductor.ir import dependence, nodes, sizes
+from npu_inductor.ir import dependence, index, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import Matmul, Matmuls, adding
+from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.rewriting import BufferCloner
-from npu_inductor.ir.steps import Origin, Region, Step
+from npu_inductor.ir.steps import Origin, Region, Resource, Step
 from npu_inductor.ir.tools.interpreter import Interpreter
+from npu_inductor.ir.values import Access, Load, Value
 from npu_inductor.passes import Context
 from npu_inductor.passes.constant_folding import drop_unused_constants
+from npu_inductor.passes.fusion.epilogues import place
 from npu_inductor.passes.relocation import Immovable, relocated
-from npu_inductor.passes.select_implementation import FEW_ROWS, can_share_launch
+from npu_inductor.passes.select_implementation import FEW_ROWS, can_share_launch, why_not_generated
 
 _MOST_PARTS = 4
 _REACH = 64  # steps that a product may move ahead, which its result lives longer by
@@ -51,6 +54,53 @@ def merge_products(program: Program, context: Context) -> Program:
 
 def _origins(products: Sequence[Matmul]) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(origin for product in products for origin in product.origins))
+
+
+def split_products(program: Program, context: Context) -> Program:
+    """Cuts a product of few rows into the equal ranges of columns that one pointwise kernel combines.
+
+    That is a gate and an up projection in one weight. The kernel can then be spliced into the launch of the parts.
+    """
+    target, options = context
+    if target.has_routines or not target.launch_bound or options.matmul == "library":
+        return program
+    uses, cloner = dependence.all_uses(program), BufferCloner(program)
+
+    def split(region: Region) -> Region:
+        placed: list[Region] = []
+        waiting: dict[Resource, tuple[int, Matmul]] = {}
+        for step in region:
+            for position, product in sorted(waiting.pop(read) for read in step.reads & waiting.keys()):
+                if isinstance(step, Kernel) and (found := _in_parts(product, step, cloner)):
+                    placed[position], step = found
+            if type(step) is Matmul and uses[step.out.buffer] == 2 and not step.prologue:
+                if sizes.hint(step.a.shape[1]) <= FEW_ROWS and not why_not_generated(step, target):
+                    waiting[step.out.buffer] = len(placed), step
+            placed.append((step,))
+        return tuple(step for steps in placed for step in steps)
+
+    return program.map_regions(split)
+
+
+def _in_parts(product: Matmul, reader: Kernel, cloner: BufferCloner) -> tuple[Region, Kernel] | None:
+    out, loads = product.out, [load for load in reader.loads if load.access.buffer is product.out.buffer]
+    width = sizes.divide(out.shape[2], len(loads) or 1)
+    if reader.inner_axes or reader.scatters or not 1 < len(loads) <= _MOST_PARTS or width is None:
+        return None
+    parts, moved, shape = list[Matmul](), dict[Value, Value](), (*out.shape[:2], width)
+    for number, load in enumerate(sorted(loads, key=lambda load: sizes.hint(load.access.index.offset))):
+        access, start = load.access, sizes.normal(number * width)
+        solution = index.solve(out.narrow(2, start, width).index, shape, access.index, reader.sizes)
+        if not (solution and solution[0].sizes == reader.sizes and access.is_plain and access.dtype == out.dtype):
+            return None
+        own = Buffer(next(cloner.names), out.dtype, shape, sizes.contiguous_strides(shape), out.buffer.device).whole
+        moved[load] = Load(Access(own.buffer, own.dtype, own.index.substitute(solution[1], reader.rank)))
+        if epilogue := product.epilogue:
+            captured = tuple(view.expand(out.shape).narrow(2, start, width) for view in epilogue.captured)
+            epilogue = replace(epilogue, captured=captured)
+        parts.append(replace(product, b=product.b.narrow(2, start, width), out=own, epilogue=epilogue, library=None))
+    reader = reader.substitute(moved).simplified()
+    return (tuple(parts), reader) if place(reader, parts) else None
 
 
 def concatenate_weights(program: Program, context: Context) -> Program:
@@ -111,9 +161,9 @@ def _concatenated(program: Program, results: Sequence[Buffer], cloner: BufferClo
         if own.shape[-1] != product.b.shape[2]:
             return program
         strides = (*(sizes.normal(stride * columns) for stride in sizes.contiguous_strides(own.shape[:-1])), 1)
-        place = View(out, own.dtype, own.shape, strides, start)
+        part = View(out, own.dtype, own.shape, strides, start)
         try:
-            steps = [relocated(step, own, place) if own in step.reads else step for step in steps]
+            steps = [relocated(step, own, part) if own in step.reads else step for step in steps]
         except Immovable:
             return program
         start += product.b.shape[2]

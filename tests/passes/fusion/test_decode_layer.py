@@ -180,6 +180,15 @@ def test_frozen_weights_are_concatenated_for_the_library(biases, dynamic):
     check(Projections(biases), randn(2, 20, 32), more=more, target="cuda", options=options, dynamic=dynamic, launches=2)
 
 
+@pytest.mark.parametrize(("target", "bias"), [("ascend", True), pytest.param("cuda", False, marks=slow)])
+def test_a_gate_and_an_up_projection_in_one_weight_are_one_launch(target, bias):
+    def function(x, weight, bias):
+        gate, up = F.linear(x, weight, bias).chunk(2, -1)
+        return F.silu(gate) * up
+
+    check(function, randn(2, 3, 32), randn(96, 32) / 4, randn(96) if bias else None, target=target, launches=1)
+
+
 def test_a_product_waits_for_the_update_of_its_input():
     def function(x, a, b):
         first = x @ a
