@@ -21,7 +21,17 @@ from npu_inductor.passes.control_flow import (
 from npu_inductor.passes.cost_model import capture_if_launch_bound
 from npu_inductor.passes.cse import eliminate_common_subexpressions
 from npu_inductor.passes.dce import eliminate_dead_code
-from npu_inductor.passes.fusion import biases, chosen_matrices, concatenations, epilogues, foreach, inline, merge
+from npu_inductor.passes.fusion import (
+    biases,
+    chosen_matrices,
+    concatenations,
+    epilogues,
+    foreach,
+    grouped_heads,
+    inline,
+    merge,
+    products,
+)
 from npu_inductor.passes.in_place import reuse_intermediates, update_in_place
 from npu_inductor.passes.key_spans import find_key_spans
 from npu_inductor.passes.overlap_collectives import has_collectives, overlap_collectives
@@ -40,7 +50,8 @@ def _if_it_branches(*passes: Pass) -> list[Pass]:
 _DCE = Pass("dce", eliminate_dead_code, optional=False)
 _RESOLVE_KNOWN = Pass("resolve_known_predicates", simplify.resolve_known)
 _INLINE = [Pass("inline", inline.inline_producers), _DCE, Pass("cse", eliminate_common_subexpressions)]
-_VERTICAL_FUSION = [*_INLINE, Pass("vertical_fusion", merge.fuse_vertically), _DCE]
+_VERTICAL_MERGE = [Pass("vertical_fusion", merge.fuse_vertically), _DCE]
+_VERTICAL_FUSION = [*_INLINE, *_VERTICAL_MERGE]
 _HORIZONTAL_FUSION = [*_INLINE, Pass("horizontal_fusion", merge.fuse_horizontally), _DCE]
 
 # For every target. The IR interpreter can run the result of each.
@@ -59,11 +70,16 @@ PORTABLE = [
     Pass("fuse_dequantisation", fuse_dequantisation, applies=reads_integers),
     Pass("align_matmuls", align_matmuls),
     Pass("fold_constants", fold_constants),
+    Pass("concatenate_weights", products.concatenate_weights),
     Pass("gather_updates", foreach.gather_updates),
-    *_VERTICAL_FUSION,
+    *_INLINE,
+    Pass("read_grouped_heads", grouped_heads.read_grouped_heads),
+    _DCE,
+    *_VERTICAL_MERGE,
     Pass("reuse_intermediates", reuse_intermediates),
     Pass("fuse_concatenations", concatenations.fuse_concatenations),
     Pass("hoist_invariants", loop_invariants.hoist_invariants),
+    Pass("split_products", products.split_products),
     Pass("fuse_biases", biases.fuse_biases),
     Pass("drop_unused_statistics", drop_unused_statistics, optional=False),
     *_if_it_branches(Pass("generate_sides", generated_sides.generate_sides, optional=False)),
@@ -78,6 +94,7 @@ PORTABLE = [
     *_if_it_branches(Pass("fuse_negations", strategy.fuse_negations)),
     *_if_it_branches(Pass("use_out_variants", out_variants.use_out_variants)),
     Pass("splice_epilogues", epilogues.splice_epilogues),
+    Pass("merge_products", products.merge_products),
     Pass("overlap_collectives", overlap_collectives, optional=False, applies=has_collectives),
     Pass("capture_if_launch_bound", capture_if_launch_bound),
 ]

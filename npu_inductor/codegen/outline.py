@@ -75,7 +75,7 @@ def _kind(step: nodes.Step) -> tuple[str, str]:
     extents = [str(size) for size in kernel.sizes]
     note = " × ".join(extents[: kernel.outer]) or "1"
     if kernel.inner_axes:
-        note += f", {'scattering' if kernel.scatters else 'reducing'} {' × '.join(extents[kernel.outer :])}"
+        note += f", {'scattering' if kernel.collides else 'reducing'} {' × '.join(extents[kernel.outer :])}"
     return "kernel", note
 
 

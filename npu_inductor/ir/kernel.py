@@ -30,9 +30,10 @@ class Store(NamedTuple):
 class Kernel(Step):
     """Runs a loop nest whose first `outer` axes are independent: no two of their points touch one stored element.
 
-    The inner axes are what `Reduce` and `Scan` run over. In a scatter, which holds neither, they are those along which
-    stores may collide, and the last in row-major order wins. A plain store writes once at each point of the axes that
-    its index uses. Loads see memory as it was before the kernel. Nothing runs unless `when`, a scalar, holds.
+    The inner axes are what `Reduce` and `Scan` run over. In a scatter that holds neither, they are those along which
+    stores may collide, and the last in row-major order wins. One that reduces, which only a Triton target gets, has no
+    collisions. A plain store writes once at each point of the axes that its index uses. Loads see memory as it was
+    before the kernel. Nothing runs unless `when`, a scalar, holds.
     """
 
     sizes: tuple[sz.Size, ...]
@@ -72,6 +73,15 @@ class Kernel(Step):
     @cached_property
     def scatters(self) -> bool:
         return any(store.scatters for store in self.stores)
+
+    @cached_property
+    def reduces(self) -> bool:
+        return any(isinstance(value, Reduce) for value in self.values)
+
+    @property
+    def collides(self) -> bool:
+        """Tells whether stores along the inner axes may meet, and so must keep their order."""
+        return self.scatters and bool(self.inner_axes) and not self.reduces
 
     @cached_property
     def scans(self) -> bool:

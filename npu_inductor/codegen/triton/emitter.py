@@ -4,10 +4,12 @@ from npu_inductor import plan
 from npu_inductor.codegen.emitter import Emitter
 from npu_inductor.codegen.plan_builder import layout
 from npu_inductor.codegen.triton import tuning
+from npu_inductor.codegen.triton.bundles import BundleWriter
 from npu_inductor.codegen.triton.contractions.fragments import Fragments, SharedScope
 from npu_inductor.codegen.triton.contractions.template import Templated
 from npu_inductor.codegen.triton.expressions import ExpressionWriter
 from npu_inductor.codegen.triton.loops import LoopSchedule
+from npu_inductor.codegen.triton.passes.bundles import Bundle
 from npu_inductor.codegen.triton.passes.variants import Dispatch, KernelVariant
 from npu_inductor.codegen.triton.scope import Scope
 from npu_inductor.ir import sizes as sz
@@ -29,13 +31,16 @@ class TritonEmitter(Emitter):
         self.target, self.autotune = target, autotune
 
     def takes(self, step: Step) -> bool:
-        return isinstance(step, Dispatch | Templated | Kernel)  # the passes leave only kernels that store nothing
+        # The passes leave only kernels that store nothing.
+        return isinstance(step, Dispatch | Bundle | Templated | Kernel)
 
     def emit(self, steps: Region, private: frozenset[Buffer]) -> list[plan.Step]:
         emitted: list[plan.Step] = []
         for step in steps:
             if isinstance(step, Dispatch):
                 emitted += self._dispatch(step)
+            elif isinstance(step, Bundle):
+                emitted.append(self._bundle(step))
             elif isinstance(step, Templated):
                 emitted.append(self._contraction(step))
         return emitted
@@ -60,6 +65,27 @@ class TritonEmitter(Emitter):
             own: tuple[plan.Step, ...] = (*map(layout, split.scratch), *launches, *freed)
             chain = (plan.If(plan.Computed(sz.to_plain(split.wanted)), own, chain),) if chain else own
         return chain
+
+    def _bundle(self, step: Bundle) -> plan.Step:
+        writer = BundleWriter(step, self.target, self.fault_code)
+        name = self.register(
+            step,
+            writer.render(),
+            "#",
+            signature=writer.signature,
+            constants=writer.constants,
+            grid=((writer.programs, 1),),
+            max_programs=writer.programs,
+            buffer_bytes=writer.buffer_bytes,
+            bytes_moved=writer.bytes_moved,
+        )
+        self.names[step], launch = [name], plan.Launch(name, tuple(writer.arguments))
+        if step.serves is True:
+            return launch
+        apart = tuple(made for member in step.members for made in self._dispatch(member.dispatch))
+        for member in step.members:
+            del self.names[member.dispatch]
+        return plan.If(plan.Computed(sz.to_plain(step.serves)), (launch,), apart)
 
     def _contraction(self, step: Templated) -> plan.Launch:
         names, args = [], list[plan.Variable | plan.Computed]()

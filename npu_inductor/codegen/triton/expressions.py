@@ -204,7 +204,7 @@ class ExpressionWriter:
                 address, tile = self._extreme(store, address, tile)
             self.memory.store(access, address, tile, _ATOMICS[store.combiner])
             return
-        ordered = store.scatters and bool(self.kernel.inner_axes)
+        ordered = store.scatters and self.kernel.collides
         if store.combiner:
             tile = scope.apply(combining(store.combiner, store.value.dtype), self.memory.load(access, address), tile)
         is_loaded = any(load.access.buffer is access.buffer for load in self.kernel.loads)

@@ -62,7 +62,7 @@ class LoopSchedule:
             scope=scope,
             prologue=prologue,
             predicate=predicate,
-            first_tile=f"tl.program_id(0){self.widening}",
+            first_tile=scope.first_tile + self.widening,
             tiles=tiles,
             unrolling=scope.tiling.unrolling,
             sweeps=sweeps,

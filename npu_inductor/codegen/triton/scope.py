@@ -48,7 +48,7 @@ class Tile(NamedTuple):
 class Scope:
     """Names what a kernel's code refers to. The template defines `i<axis>`, the coordinates along each axis."""
 
-    name = NAME
+    name, first_tile, is_called = NAME, "tl.program_id(0)", False
 
     def __init__(self, kernel: Kernel, tiling: Tiling, target: TritonTarget, index_type: torch.dtype) -> None:
         self.kernel, self.tiling, self.target, self.index_type = kernel, tiling, target, index_type

@@ -23,6 +23,7 @@ class Prologue:
     def __init__(self, b: Builder, inputs: Iterable[nodes.Resource], may_replay: bool) -> None:
         self.b, self.may_replay = b, may_replay
         self.steps: list[nodes.Step] = []
+        self.updates: list[nodes.Step] = []  # of such inputs, which come after all other steps
         numbers = (given for given in inputs if isinstance(given, sizes.Symbol) or _is_number(given))
         self._known = set(nodes.resources((*numbers, *(binding.symbol for binding in b.bindings))))
         self._unrounded: dict[View, View] = {}
@@ -36,9 +37,11 @@ class Prologue:
         else:
             self.b.steps.append(step)
 
-    def compute(self, op: torch_api.OpOverload, call: Application) -> View | None:
+    def compute(self, op: torch_api.OpOverload, call: Application) -> View | tuple[View, ...] | None:
         """Returns the op's result, if it is arithmetic on such numbers. The host does it, exactly as eager would."""
         b, args, operands, traced = self.b, call.args, call.operands, call.traced
+        if b.target.device.type != "cpu" and (counted := self._count_steps(op, call)):
+            return counted
         if not isinstance(traced, torch.Tensor) or traced.ndim or not traced.is_cpu or extern_calls.has_effect(op):
             return None
         is_total = op in _MAKERS or (torch.Tag.pointwise in op.tags and traced.dtype.is_floating_point)
@@ -55,6 +58,23 @@ class Prologue:
         if op is _CONVERT:
             self._unrounded[result.whole] = args[0]
         return result.whole
+
+    def _count_steps(self, op: torch_api.OpOverload, call: Application) -> View | tuple[View, ...] | None:
+        """Does the list ops and the updates of an optimizer that keeps its step counts on the CPU."""
+        b, results, views = self.b, call.traced_results, call.views
+        if not all(part.is_cpu and part.is_floating_point() and not part.ndim for part in results):
+            return None
+        if not (views and all(map(sizes.is_static, call.operands)) and self._knows(nodes.resources(call.operands))):
+            return None
+        if op is torch.ops.aten.copy_.default and len(b.path) == 1:
+            if (updated := views[0].buffer) in b.inputs and views[1].buffer not in b.inputs:
+                self.updates.append(nodes.Call(str(op), call.args, {}, None, b.origin, mutates=(updated,)))
+                return views[0]
+        elif op.name().startswith("aten::_foreach_") and not extern_calls.has_effect(op):
+            made = tuple(b.buffer(Layout(part.dtype, (), (), part.device)) for part in results)
+            self.place(nodes.Call(str(op), call.args, call.kwargs, made, b.origin))
+            return tuple(buffer.whole for buffer in made)
+        return None
 
     def move(self, view: View, dtype: torch.dtype) -> View:
         """Returns a 0-d tensor as the kernels can use it: on their device, and in a type that they have."""

@@ -62,10 +62,11 @@ def _region(program: nodes.Program, region: nodes.Region, defined: set[nodes.Res
 def _kernel(kernel: Kernel, program: nodes.Program) -> Iterator[str]:
     if not kernel.stores or any(len(index.strides) != kernel.rank for index in kernel.indices):
         yield "a kernel stores nothing, or has an index of another rank"
+    combines = kernel.scatters and any(store.combiner for store in kernel.stores)
     for value in kernel.values:
         if not _well_typed(value):
             yield f"{getattr(value, 'name', type(value).__name__)} has operands of the wrong type"
-        if isinstance(value, Reduce | Scan) and (kernel.scatters or not kernel.inner_axes):
+        if isinstance(value, Reduce | Scan) and (combines or not kernel.inner_axes):
             yield "a reduction has no axes to run over"
         if isinstance(value, Scan) and len(kernel.inner_axes) > 1:
             yield "a scan has several axes"

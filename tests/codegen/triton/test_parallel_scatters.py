@@ -140,7 +140,7 @@ def test_counting_takes_no_launch_of_its_own(reduce, own, target, launched):
 def test_a_row_of_many_tiles_is_counted_once(launched):
     args = randn(2, 33_000), torch.tensor([1, 1]), randn(2, 33_000)
     run(lambda x, i, s: x.index_reduce(0, i, s, "mean", include_self=False), args, target="cuda")
-    assert sum(programs < 10 for _, programs in launched) == 1  # it clears two counts
+    assert [programs >= 10 for _, programs in launched] == [True] * 3  # the two counts are cleared beside the sums
 
 
 def test_a_gpu_moves_several_rows_at_once():

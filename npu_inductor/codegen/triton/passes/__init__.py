@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from npu_inductor.codegen.triton.passes.atomics import use_atomics
+from npu_inductor.codegen.triton.passes.bundles import bundle_launches
 from npu_inductor.codegen.triton.passes.column_sums import fuse_column_sums
 from npu_inductor.codegen.triton.passes.legalize import legalize_kernels
 from npu_inductor.codegen.triton.passes.narrow_indices import narrow_indices
@@ -33,4 +34,5 @@ PASSES = [
     _pass("share_destinations", share_destinations, optional=True),
     _pass("narrow_indices", narrow_indices, optional=True),
     _pass("select_tiles", select_tiles, optional=False),
+    Pass("bundle_launches", bundle_launches),
 ]

@@ -84,12 +84,12 @@ def ownership(kernel: Kernel) -> Value | None:
     It is the last term of every mask, and varies along an outer axis that no address does.
     """
     access = kernel.stores[0].access
-    if not kernel.scatters or access.mask is None:
+    if not kernel.collides or access.mask is None:
         return None
     last = _pattern(kernel, access, frozenset()).terms[-1]
     addressed = access.index.axes.union(*(kernel.axes_of[value] for value, _ in access.gathers))
     is_shared = all(last in _pattern(kernel, store.access, frozenset()).terms for store in kernel.stores)
-    return last.value if is_shared and kernel.inner_axes and last.axes - addressed - kernel.inner_axes else None
+    return last.value if is_shared and last.axes - addressed - kernel.inner_axes else None
 
 
 def _pattern(kernel: Kernel, access: Access, must_cover: frozenset[int]) -> AccessPattern:

@@ -33,7 +33,7 @@ def parallelize_writes(program: Program, target: TritonTarget) -> Program:
 
     def splits(split: Split) -> Iterator[Split]:
         kernel = split.launches[0][0].kernel
-        if not (kernel.scatters and kernel.inner_axes):
+        if not kernel.collides:
             yield split
             return
         kernel = _with_outer(kernel, frozenset.intersection(*(_order_free(kernel, store) for store in kernel.stores)))
@@ -51,7 +51,7 @@ def share_destinations(program: Program, target: TritonTarget) -> Program:
 
     def variants(variant: KernelVariant) -> list[KernelVariant]:
         kernel = variant.kernel
-        if not (kernel.scatters and kernel.inner_axes):
+        if not kernel.collides:
             return [variant]
         if sz.known_le(sz.product(kernel.sizes[kernel.outer :]), MANY_WRITES - 1) or not (keys := _keys(kernel)):
             return [variant]

@@ -156,7 +156,7 @@ class _Search:
         # Stores that may collide are made one after another.
         # A program skips those that it does not own, one at a time.
         scalar = kernel.axes_of[owns] if (owns := ownership(kernel)) else frozenset()
-        axes = range(kernel.outer if kernel.scatters else kernel.rank)
+        axes = range(kernel.outer if kernel.collides else kernel.rank)
         self.tileable = [axis for axis in axes if kernel.sizes[axis] not in (0, 1) and axis not in scalar]
 
     def at(self, sizes: list[int]) -> "_Search":
@@ -253,7 +253,7 @@ class _Search:
                 others = math.prod(self._trips(k, extents) for k in range(self.kernel.outer) if k != axis)
                 rounds = -(-trips * others // self.slots)
                 across = math.prod(extents.values()) // extents[axis]
-                in_order = math.prod(self.sizes[self.kernel.outer :]) if self.kernel.scatters else 1
+                in_order = math.prod(self.sizes[self.kernel.outer :]) if self.kernel.collides else 1
                 worthwhile = max(1, self.sizes[axis] * across * in_order // SMALL_TILE)
                 trips = max(trips, min(rounds * self.slots // others, worthwhile))
             if trips > 1:
