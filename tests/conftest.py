@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import tempfile
 
@@ -17,6 +18,10 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="npu_inductor_tests_")
         os.environ["NPU_INDUCTOR_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -37,7 +37,10 @@ def test_every_target_has_the_node_and_chooses_later(kind, name):
     )
     (step,) = (step for step in lower(graph, target, Options(), {}).steps if isinstance(step, Contraction))
     assert type(step) is kind and step.library
-    assert (step.score_mod if kind is Attention else step.epilogue).captured[0].buffer.shape == args[-1].shape
+    if kind is Convolution and target.convolves_channels_last:
+        assert step.epilogue is None and step.library.args[2] is None  # a kernel adds the bias
+    else:
+        assert (step.score_mod if kind is Attention else step.epilogue).captured[0].buffer.shape == args[-1].shape
     program = driver.optimise(graph, target, Options())
     chosen = [type(step) for step in program.steps if isinstance(step, Call | Contraction)]
     assert chosen == [kind if target.has_routines else Call]

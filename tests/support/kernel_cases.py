@@ -87,7 +87,7 @@ CASES = {
     "max_pool": Case(lambda x: F.max_pool2d(x, 3, 2, 1), (randn(2, 5, 28, 28),)),
     "average_pool": Case(lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), (randn(2, 3, 13, 17),)),
     "short_scan": Case(lambda x: x.cumsum(1), (randint(-9, 9, 20, 50),)),
-    "long_scan": Case(lambda x: x.cumsum(1), (randn(2, 30_001),), tolerances=SUMS),
+    "long_scan": Case(lambda x: x.cumsum(1), (randn(2, 30_001),), 2, tolerances=SUMS),
     "column_scan": Case(lambda x: x.cumprod(0), (randn(9, 200),)),
     "rows_gathered": Case(lambda t, i: F.layer_norm(F.embedding(i, t), [96]), (randn(50, 96), randint(0, 50, 3, 7))),
     "rows_wrapped": Case(lambda t, i: t[i] + 1, (randn(50, 6), randint(-50, 50, 30))),

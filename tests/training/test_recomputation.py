@@ -49,6 +49,9 @@ MODELS = {
 def check_checkpointed_model(name, device):
     model = MODELS[name]().to(device).train()
     model.gradient_checkpointing_enable()
+    for module in model.modules():  # The package kernels sets a context variable, which breaks a checkpoint's graph.
+        if hasattr(module, "_kernel_funcs"):
+            module.forward = type(module).forward.__wrapped__.__get__(module)
     tokens, outcomes = torch.randint(64, (2, 9)).to(device), []
     torch._dynamo.reset()
     with npu_inductor.record() as report:
