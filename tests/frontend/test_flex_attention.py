@@ -52,10 +52,10 @@ def largest_tensor(report):
     [
         ("host", 70, 32),
         ("host", 3, (16, 48)),
-        ("host", 70, 10),
+        pytest.param("host", 70, 10, marks=pytest.mark.slow),
         ("interpreter", 70, 32),
         ("ascend", 40, 32),
-        ("cuda", 3, 16),
+        pytest.param("cuda", 3, 16, marks=pytest.mark.slow),
     ],
 )
 def test_score_mod_and_block_mask(target, queries, block):
@@ -77,6 +77,7 @@ def test_a_block_mask_hides_the_blocks_that_it_does_not_list():
     torch.testing.assert_close(got, wanted, **CLOSE)
 
 
+@pytest.mark.slow
 def test_sizes_may_change():
     def attend(q, k, v, bias, mask):
         return flex_attention(q, k, v, lambda s, b, h, i, j: s + bias[h, i - j + 100], mask, enable_gqa=True)
@@ -106,6 +107,7 @@ def test_other_types_and_keys_that_the_batch_shares(dtype):
     harness.check(attend, *heads(kv_batch=1, dtype=dtype), target="interpreter", **close)
 
 
+@pytest.mark.slow
 def test_a_score_mod_that_is_no_scalar_function_gets_plain_kernels():
     levels = torch.randn(3)
 
@@ -135,6 +137,7 @@ def test_gradients_of_heads_and_captured_tensors():
     assert len(report.plans) == 2 and not report.fallbacks, str(report)
 
 
+@pytest.mark.slow
 def test_it_is_exported_and_checked(tmp_path):
     args = heads(values=24)
     attend = by_documents(*args, *captured())

@@ -38,6 +38,7 @@ def test_an_artifact_from_cpu_tensors_runs_on_the_device(tmp_path):
     same(npu_inductor.load(tmp_path / "flex.npuz", device="npu")(*to_npu(args)), dense(*args), **CLOSE)
 
 
+@pytest.mark.slow
 def test_training_replays_and_never_syncs():
     mask = create_block_mask(window, None, None, 32, 32, "cpu", 16).to("npu")
 
