@@ -19,6 +19,7 @@ from benchmarks.measure import step_of
 from benchmarks.workloads import Case, Workload
 from npu_inductor import plan as plans
 from npu_inductor.targets import selection
+from npu_inductor.targets.triton import TritonTarget
 
 # The published configurations of two models.
 _EIGHT_BILLION = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
@@ -55,10 +56,11 @@ def launched(report: npu_inductor.Report) -> Iterator[plans.Kernel]:
         yield from (kernels[step.kernel] for step in plans.all_steps(plan.steps) if isinstance(step, plans.Launch))
 
 
-def share_of_cores(kernels: Iterable[plans.Kernel], cores: int) -> float:
-    """Averages over time the share of cores that have a tile, where a kernel's time goes by its bytes."""
+def share_of_cores(kernels: Iterable[plans.Kernel], target: TritonTarget) -> float:
+    """Averages over time the share of its kind of cores that has a tile, where a kernel's time goes by its bytes."""
     spent = ideal = 0.0
     for kernel in kernels:
+        cores = target.matrix_unit.cores if "tl.dot" in kernel.source else target.cores
         tiles = math.prod(-(-size // kernel.constants.get(tile, tile)) for size, tile in kernel.grid)
         rounds = -(-tiles // min(cores, kernel.max_programs))
         ideal += kernel.bytes_moved
@@ -77,12 +79,12 @@ def _workload_row(workload: Workload, options: Mapping[str, str]) -> list[object
     case = workload.case("meta")
     report = dry_run(case, options)
     eager, ours = report.estimate.eager, report.estimate.compiled
-    cores = selection.choose(options["target"], (), options["soc"], options["cann_version"]).cores
+    target = selection.choose(options["target"], (), options["soc"], options["cann_version"])
     return [
         *(workload.label, eager.launches, ours.launches, ours.syncs, len(report.fallbacks)),
         *(f"{tally.bytes / 1e6:,.1f}" for tally in (eager, ours)),
         f"{ours.bytes / least_bytes(case):.2f}" if workload.family == "fusion" else "",
-        f"{share_of_cores(launched(report), cores):.0%}",
+        f"{share_of_cores(launched(report), target):.0%}",
         *(f"{tally.time_us:,.0f}" for tally in (eager, ours)),
     ]
 

@@ -6,6 +6,7 @@ import torch
 from benchmarks import ascend_counts, measure, summary
 from benchmarks.device_workloads import DEVICE_WORKLOADS
 from npu_inductor.plan import Kernel
+from npu_inductor.targets import selection
 
 BY_NAME = {workload.name: workload for workload in DEVICE_WORKLOADS}
 SMALL = {
@@ -39,4 +40,5 @@ def test_a_devices_row_compares_the_fastest_of_each_side():
 )
 def test_the_share_of_cores_counts_idle_ones_and_a_ragged_last_round(tiles, programs, share):
     grid = {"grid": ((8 * tiles, "TILE0"),), "constants": {"TILE0": 8}, "max_programs": programs}
-    assert ascend_counts.share_of_cores([Kernel("k", "", (), bytes_moved=1, **grid)], 40) == pytest.approx(share)
+    kernel, target = Kernel("k", "", (), bytes_moved=1, **grid), selection.choose("ascend", (), "Ascend910B3", None)
+    assert ascend_counts.share_of_cores([kernel], target) == pytest.approx(share)
