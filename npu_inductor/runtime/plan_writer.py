@@ -122,12 +122,8 @@ class PlanWriter(FunctionWriter):
         self.bind(plan.bindings)
         prepared = [given.name for given in plan.inputs if isinstance(given, plans.Tensor) and self._has_formats(given)]
         restored = [identifier(name) for name in plan.mutated if name in prepared]
-        calls_torch = any(isinstance(step, plans.Call | plans.While) for step in plans.all_steps(plan.steps))
-        launcher_calls_torch = self.launcher and (
-            plan.graphs or not self.on_device or self.launcher.has_formats(plan.device)
-        )
         with contextlib.ExitStack() as stack:
-            if calls_torch or launcher_calls_torch:
+            if self.calls_torch():
                 stack.enter_context(self.guarded())
             if self.on_device:
                 if plan.checks:
@@ -140,6 +136,11 @@ class PlanWriter(FunctionWriter):
             for name in restored if self.on_device else ():
                 self.line(f"if {name} is not {name}_given: {self.hold(self.launcher)}.restore({name}_given, {name})")
             self.check(wait=False)
+
+    def calls_torch(self) -> bool:
+        if self.launcher and (not self.on_device or self.launcher.has_formats(self.plan.device)):
+            return True
+        return any(isinstance(step, plans.Call | plans.While) for step in plans.all_steps(self.plan.steps))
 
     def _has_formats(self, tensor: plans.Tensor) -> bool:
         return self.launcher is not None and self.launcher.has_formats(tensor.device)

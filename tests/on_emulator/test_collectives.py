@@ -61,6 +61,16 @@ def test_collectives_cut_no_graph_and_wait_late(group):
     assert calls == ["mm", "mm", "all_reduce", "all_gather"]
 
 
+def test_no_capture_depends_on_addresses_which_differ_between_ranks(group, monkeypatch):
+    begun, begin = [], torch.npu.NPUGraph.capture_begin
+    monkeypatch.setattr(torch.npu.NPUGraph, "capture_begin", lambda *a, **k: (begun.append(1), begin(*a, **k)))
+    compiled = compile_it(lambda x: collectives.all_gather_tensor(x.sin(), 0, group), graphs=True)
+    inputs = [torch.randn(5).npu() for _ in range(3)] * 2
+    results, costs = zip(*(spent(compiled, x) for x in inputs))
+    same(results, [x.sin() for x in inputs])
+    assert [cost.graph_replays for cost in costs] == [0] + [1] * 5 and len(begun) == 1
+
+
 def test_an_operand_is_not_written_in_flight(group):
     def function(x, w):
         gathered = collectives.all_gather_tensor(x, 0, group)

@@ -47,6 +47,40 @@ def test_results_outlive_later_calls(graphs):
     assert_close([compiled(x) for x in inputs], [plain(x) for x in inputs])
 
 
+def test_a_steady_loop_replays_with_no_copy_and_updates_a_cache_where_it_is():
+    def step(cache, position, x):
+        return cache.index_copy_(0, position, x.sin()).sum(0) + plain(x).sum()
+
+    compiled, cache, position, x = compile_it(step, graphs=True), randn(4096, 64), flag([0]), randn(1, 64)
+    mirror, steps = cache.clone(), 24
+    for _ in range(steps):
+        result = compiled(cache, position.add_(1), x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(4):
+            result = compiled(cache, position, x)
+    names = {event.name for event in profile.events()}
+    assert "aten::_foreach_copy_" not in names and not any(name.startswith("fused") for name in names)
+    assert sum(event.name == "aten::copy_" for event in profile.events()) <= 4  # the word for bad indices
+    mirror[1 : steps + 1] = x.sin()
+    assert_close((result, cache), (step(mirror, position, x), mirror), rtol=1e-4, atol=1e-3)
+
+
+def test_training_under_replay_holds_activations_once():
+    layers = (layer for _ in range(8) for layer in (torch.nn.Linear(256, 256), torch.nn.Tanh()))
+    model, x, peaks = torch.nn.Sequential(*layers).cuda(), randn(16384, 256), []
+    for graphs in (False, True):
+        compiled = compile_it(model, graphs=graphs)
+        for step in range(8):
+            if step == 6:
+                torch.cuda.reset_peak_memory_stats()
+                before = torch.cuda.memory_allocated()
+            compiled(x).sum().backward()
+            model.zero_grad()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        assert torch.cuda.memory_allocated() <= before
+    assert 7 * x.nbytes < peaks[1] < 1.25 * peaks[0]
+
+
 def test_every_alignment_of_pointers_and_sizes():
     compiled, memory = compile_it(lambda x: (x * 2, x.sum(1)), dynamic=True), randn(9000)
     for start, columns in [(4, 64), (5, 64), (4, 67), (7, 33), (8, 160), (4, 64)]:

@@ -158,7 +158,8 @@ class _SplittableSegment:
         signature, writer = self._signature, _CuttingWriter(self._cuts)
         writer.line(f"[{names(signature.scalars)}], [{names(signature.tensors)}] = scalars, tensors")
         writer.unset(signature)
-        writer.steps(self._steps)
+        with writer.guarded():
+            writer.steps(self._steps)
         writer.line(f"return ({names(signature.returned)})")
         self._run = writer.finish(["scalars", "*tensors"])
         return self._run(*args)
@@ -169,6 +170,10 @@ class _CuttingWriter(PlanWriter):
         super().__init__(cuts.loaded)
         self.cuts = cuts
         self._is_direct = False  # whether it is writing what runs in place of a replay
+
+    def calls_torch(self) -> bool:
+        """Spares a plan that is one replay the guards, which cost as much as the rest of its call."""
+        return not all(map(self.cuts.fits_graph, self.plan.steps))
 
     def body(self) -> None:
         returned = def_use.variables_in(self.plan.outputs)
@@ -217,7 +222,8 @@ class _CuttingWriter(PlanWriter):
         with self.block("else:"):
             self.unset(signature)
             self._is_direct = True
-            self.with_arena(steps)
+            with self.guarded():
+                self.with_arena(steps)
             self._is_direct = False
             self.line(f"if {self.hold(self.cuts)}.can_capture: {self.hold(splittable.segment)}.ran()")
 

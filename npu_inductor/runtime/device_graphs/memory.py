@@ -27,11 +27,14 @@ def is_static(tensor: torch.Tensor) -> bool:
 
 
 def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    if len(sources) > 1:
-        targets, values = ([without_repeats(t, t.stride()) for t in side] for side in (destinations, sources))
-        torch_internals.copy_all(targets, values)
-    elif sources:
-        copy_into(destinations[0], sources[0])
+    if not sources:
+        return
+    with torch_internals.below_autograd():
+        if len(sources) == 1:
+            copy_into(destinations[0], sources[0])
+        else:
+            targets, values = ([without_repeats(t, t.stride()) for t in side] for side in (destinations, sources))
+            torch_internals.copy_all(targets, values)
 
 
 class GraphMemory:

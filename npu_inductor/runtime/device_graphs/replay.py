@@ -44,11 +44,13 @@ class Setup(NamedTuple):
 
 
 class Code(NamedTuple):
-    """Holds a segment's generated functions. Each takes the scalars first."""
+    """Describes a segment's steps. Each of the generated functions takes the scalars first."""
 
     setup: Function  # gives the fields of `Setup`
     allocate: Function  # gives the results that leave the program
     captured: Function | None  # also takes the inputs and both kinds of result; None if the segment only allocates
+    # A collective must be captured on every rank or on none, so no choice may then depend on what addresses repeat.
+    communicates: bool
 
 
 @dataclass(eq=False)
@@ -111,8 +113,7 @@ class Segment:
 
     def __call__(self, scalars: tuple[object, ...], *tensors: torch.Tensor) -> list[object] | None:
         sizes, call = (repr(scalars), torch.are_deterministic_algorithms_enabled()), self._memory.call
-        if (sized := self._sizes.get(sizes)) is None:
-            sized = self._admit(sizes)
+        sized = self._sizes.get(sizes) or self._admit(sizes)
         self._sizes.move_to_end(sizes)
         if sized.warmed in (None, call):
             return None
@@ -155,7 +156,7 @@ class Segment:
         self, sized: _Sized, scalars: tuple[object, ...], placed: list[torch.Tensor], addresses: _Addresses, inputs: int
     ) -> _Captured | None:
         """Finds or captures a graph for new addresses, and puts its slots among the tensors."""
-        staged = self._choose(sized, placed, addresses)
+        staged = (self._choose_as_all_ranks if self._code.communicates else self._choose)(sized, placed, addresses)
         if staged is None:
             if not self._has_graph(sized):
                 sized.setup = None  # only sizes with a graph hold memory
@@ -199,6 +200,20 @@ class Segment:
         chosen = next(filter(pays, (moved, moving)), None) if is_prompt else None
         sized.prompt -= chosen is not None
         return chosen
+
+    def _choose_as_all_ranks(
+        self, sized: _Sized, placed: Sequence[torch.Tensor], addresses: _Addresses
+    ) -> _Positions | None:
+        """Stages all that could move."""
+        assert sized.setup
+        if sized.stagings and sized.key(addresses, sized.stagings[0]) in self._graphs:
+            return sized.stagings[0]
+        staged = tuple(k for k, tensor in enumerate(placed) if self._may_stage(k, tensor))
+        is_prompt, key = sized.prompt > 0 and len(self._graphs) < MAX_GRAPHS, sized.key(addresses, staged)
+        if sum(placed[k].nbytes for k in staged) > sized.setup.spare or not (is_prompt or self._is_due(key)):
+            return None
+        sized.prompt -= is_prompt
+        return staged
 
     def _has_graph(self, sized: _Sized) -> bool:
         return any(owner is sized for owner, _ in self._graphs)

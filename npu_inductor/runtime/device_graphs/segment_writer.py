@@ -38,6 +38,9 @@ def write(loaded: LoadedPlan, steps: plans.Region, signature: Signature, may_run
         _ResultWriter(loaded, signature).setup(steps, may_run_directly),
         _ResultWriter(loaded, signature).allocate(steps),
         _FillingWriter(loaded, {*signature.leaving, *signature.kept}).function(steps, signature) if works else None,
+        any(
+            isinstance(step, plans.Call) and step.op.startswith("_c10d_functional.") for step in plans.all_steps(steps)
+        ),
     )
 
 
@@ -121,12 +124,18 @@ class _FillingWriter(CapturingWriter):
         if step.name not in self._results:
             super()._tensor(step)
 
-    def _call(self, step: plans.Call) -> None:
-        filled = [identifier(name) for name in def_use.layouts([step]) if name in self._results]
-        if filled and step.op in copies.OUT_VARIANTS:
-            return super()._call(copies.with_out(step))
-        for name in filled:
-            self.line(f"{name}_out = {name}")
-        super()._call(step)
-        for name in filled:
-            self.line(f"{name} = {name}_out if {name} is None else {self.hold(copy_into)}({name}_out, {name})")
+    def steps(self, steps: Iterable[plans.Step]) -> None:
+        """Copies a call's result to its place after its last use here, since a collective's is whole only then."""
+        steps, pending = list(steps), list[str]()
+        last_use = {name: k for k, step in enumerate(steps) for name in def_use.variables([step])}
+        for k, step in enumerate(steps):
+            if isinstance(step, plans.Call) and (made := sorted(self._results & def_use.layouts([step]).keys())):
+                if step.op in copies.OUT_VARIANTS:
+                    step = copies.with_out(step)
+                else:
+                    pending += map(identifier, made)
+                    self.line(f"[{names(f'{name}_out' for name in made)}] = {names(made)}")
+            self.step(step)
+            for name in (name for name in pending if last_use[name] == k):
+                self.line(f"{name} = {name}_out if {name} is None else {self.hold(copy_into)}({name}_out, {name})")
+            pending = [name for name in pending if last_use[name] > k]

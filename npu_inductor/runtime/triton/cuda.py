@@ -1,6 +1,6 @@
 """Compiles and launches a Triton kernel on an NVIDIA GPU."""
 
-import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -42,17 +42,17 @@ def build(
     whole = pointers + [position for position, kind in enumerate(signature.values()) if kind in ("i32", "i64")]
     current_device, current_stream = torch_internals.cuda_queries()
 
-    @functools.cache
-    def compiled(*are_aligned: bool) -> tuple[Callable[..., None], tuple[object, ...], tuple[object, ...]]:
-        """Returns Triton's launcher, and its arguments before and after the kernel's own."""
-        aligned = [position for position, is_aligned in zip(whole, are_aligned) if is_aligned]
+    kernels: list[object] = []  # they own the loaded code
+    # Triton's launcher and its arguments before and after the kernel's own, by which arguments are aligned; 0 if all.
+    launchers: dict[tuple[bool, ...] | int, tuple[object, ...]] = {}
+
+    def compile_for(are_aligned: tuple[bool, ...] | int) -> tuple[object, ...]:
+        aligned = list(itertools.compress(whole, are_aligned)) if isinstance(are_aligned, tuple) else whole
         options = {**OPTIONS, "num_warps": constants.get(WARPS) or warps(elements)}
         kernel, tail = compiler.build(source, name, signature, constants, options, aligned)
         run = kernel.run  # this loads the kernel, and so comes first
         kernels.append(kernel)
-        return run, (kernel.function, kernel.packed_metadata, None, None, None), tail
-
-    kernels: list[object] = []  # they own the loaded code
+        return launchers.setdefault(are_aligned, (run, kernel.function, kernel.packed_metadata, tail))
 
     writer, names = FunctionWriter(f"<launch of {name}>", {}), [f"a{position}" for position in range(len(signature))]
     listed = "".join(f"{argument}, " for argument in names)
@@ -62,6 +62,11 @@ def build(
     for position in pointers:
         writer.line(f"{names[position]} = {names[position]}.data_ptr()")
     # Triton makes vector loads only where it knows that pointers, sizes and strides are multiples of 16.
-    writer.line(f"launch, head, tail = {writer.hold(compiled)}({', '.join(f'not {names[k]} & 15' for k in whole)})")
-    writer.line(f"launch(programs, 1, 1, {writer.hold(current_stream)}({index}), *head, {listed}*tail)")
+    each, bits = "".join(f"not {names[k]} & 15, " for k in whole), " | ".join(names[k] for k in whole)
+    writer.line(f"key = ({bits or 0}) & 15 and ({each})")
+    writer.line(
+        f"launch, function, metadata, tail = {writer.hold(launchers.get)}(key) or {writer.hold(compile_for)}(key)"
+    )
+    head = f"programs, 1, 1, {writer.hold(current_stream)}({index}), function, metadata, None, None, None"
+    writer.line(f"launch(*({head}, {listed}) + tail)")
     return writer.finish(["programs", "args"])

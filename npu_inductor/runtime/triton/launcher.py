@@ -237,6 +237,8 @@ class Launcher:
     def prepare_all(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         """Prepares a call's inputs, with no Python work for those whose storage an earlier call has looked at."""
         keys = list(map(id, map(torch.Tensor.untyped_storage, tensors)))
+        if all(map(_plain.__contains__, keys)):
+            return tensors
         prepared = list(tensors)
         for k in itertools.compress(range(len(keys)), map(operator.not_, map(_plain.__contains__, keys))):
             prepared[k] = self.prepare(tensors[k])
@@ -246,7 +248,8 @@ class Launcher:
 
     def restore(self, original: torch.Tensor, prepared: torch.Tensor) -> None:
         """Gives a mutated input its result, in its own format."""
-        original.detach().copy_(prepared)
+        with torch_internals.below_autograd():
+            original.detach().copy_(prepared)
 
     def check(self, wait: bool) -> None:
         """Raises what a kernel has reported. Without `wait` it never waits for a device, so it may be a call late."""
