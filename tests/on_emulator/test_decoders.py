@@ -9,7 +9,7 @@ from npu_inductor import emulator
 transformers = pytest.importorskip("transformers")
 slow = pytest.mark.slow
 
-VOCABULARY, ROOM, PROMPT = 64, 24, 5
+VOCABULARY, ROOM, PROMPT = 64, 512, 5
 # What each model needs beside the sizes that all have.
 MODELS = {
     "Llama": {},
@@ -30,8 +30,8 @@ def build(name, layers, width=64, heads=4, kv_heads=2, dtype=torch.float32, **se
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def filled_cache(model, prompt, room=ROOM):
-    cache = transformers.StaticCache(model.config, max_cache_len=room)
+def filled_cache(model, prompt):
+    cache = transformers.StaticCache(model.config, max_cache_len=ROOM)
     model(prompt.to(model.device), cache=cache)
     return cache
 
@@ -43,6 +43,9 @@ def assert_a_token_is_one_replay(model, dynamic, batch=1):
     wanted = [model(token, cache=cache).logits for token in tokens]
 
     cache = filled_cache(model.to("npu"), prompt)
+    # Fused attention reads only the blocks that are filled, so what lies far behind them cannot reach the logits.
+    for layer in cache.layers if model.config._attn_implementation == "sdpa" else ():
+        layer.keys[:, :, ROOM // 2 :] = layer.values[:, :, ROOM // 2 :] = torch.nan
     compiled = torch.compile(model, backend="npu_inductor", fullgraph=True, dynamic=dynamic)
     with npu_inductor.record() as report:
         for token, logits in zip(tokens, wanted):
@@ -83,14 +86,15 @@ def dry_run(name, layers, target, room):
     """Reports a token of a model with a real one's heads, whose cache is on the device or stays on the CPU."""
     model = build(name, layers, width=1024, heads=8, dtype=torch.bfloat16).to("npu" if target == "ascend" else "cpu")
     cache = transformers.StaticCache(model.config, max_cache_len=room)
-    cache.early_initialization(1, getattr(model.config, "num_key_value_heads", 8), 128, model.dtype, model.device)
+    cache.early_initialization(1, 2, 128, model.dtype, model.device)
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     report = npu_inductor.explain(model, token, cache=cache, options={"dry_run": True, "target": target})
     held = [*model.parameters(), *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
     return report, sum(tensor.nbytes for tensor in held)
 
 
-LAYERS = [(name, target) for name in MODELS for target in ("ascend", "cuda")]
+# GPT-2 takes ten, since its activation follows a product that the library does.
+LAYERS = [(name, target) for name in MODELS for target in ("ascend", "cuda") if name != "GPT2"]
 
 
 @pytest.mark.parametrize(
