@@ -12,6 +12,7 @@ from npu_inductor.passes.control_flow import (
     generated_sides,
     hoist_sink,
     if_convert,
+    integer_arguments,
     loop_invariants,
     out_variants,
     simplify,
@@ -97,6 +98,7 @@ PORTABLE = [
     Pass("merge_products", products.merge_products),
     Pass("overlap_collectives", overlap_collectives, optional=False, applies=has_collectives),
     Pass("capture_if_launch_bound", capture_if_launch_bound),
+    Pass("read_integers_from_memory", integer_arguments.read_integers_from_memory),
 ]
 # For the target's own routines, if it has any.
 LAYOUT = [Pass("pack_weights", pack_weights, optional=False)]

@@ -11,7 +11,7 @@ from npu_inductor.ir import dependence, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.kernel import Kernel
-from npu_inductor.ir.steps import Region, Step, all_steps
+from npu_inductor.ir.steps import Region, Step, all_steps, buffers_in
 from npu_inductor.ir.strategies import Strategy
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
@@ -29,13 +29,18 @@ _Launches = Callable[[Step], Sequence[int]]
 
 
 def capture_if_launch_bound(program: nodes.Program, context: Context) -> nodes.Program:
-    """Turns device graphs on if the time would go to launching. Sizes must be static, or that may hold for no other."""
+    """Turns device graphs on if the time would go to launching.
+
+    Sizes must be steady, or that may hold for no other call: static, or those of a state that calls update in place.
+    """
     target, options = context
     if options.graphs != "auto" or program.graphs or options.check_numerics:
         return program
     if not target.has_device_graphs or target.nodes is Nodes.CAPTURE_REFUSED:
         return program
-    if any(map(_is_dynamic, all_steps(program.steps))):
+    state = buffers_in(program.given & dependence.written(program.steps))
+    steady = sizes.symbols(size for buffer in state for size in buffer.shape)
+    if not all(sizes.symbols(buffer.shape) <= steady for buffer in buffers_in(dependence.uses(program.steps))):
         return program
     captured = replace(program, graphs=True)
     # Nobody asked for a graph, so it must pay even if no address repeats but those of parameters and updated inputs.
@@ -101,7 +106,12 @@ class _Walk:
     skips_dynamic_traffic: bool = False
 
     def region(self, steps: Region) -> list[Work]:
-        return [self.counted(step, work) for step in steps for work in self.step(step)]
+        found: list[Work] = []
+        for shares, run in itertools.groupby(steps, lambda step: self.target.launch_bound and isinstance(step, Kernel)):
+            group = tuple(run)
+            work = [self.counted(step, work) for step in group for work in self.step(step)]
+            found += _bundled(group, work) if shares and len(work) == len(group) else work
+        return found
 
     def counted(self, step: Step, work: Work) -> Work:
         return work._replace(bytes=0, flops=0) if self.skips_dynamic_traffic and _is_dynamic(step) else work
@@ -141,6 +151,16 @@ class _Walk:
             return [work._replace(replayed=self.graphs)]
         gives_numbers = any(isinstance(made, sizes.Symbol) for made in call.writes)
         return [work, _SYNC] if call.by_cpu or gives_numbers or devices[1] - {self.target.device} else [work]
+
+
+def _bundled(kernels: Region, work: Sequence[Work]) -> list[Work]:
+    """Joins the work of the kernels that will share a launch: those at one depth in a run, as none needs another."""
+    depths: list[int] = []
+    joined: dict[int, Work] = {}
+    for needs, own in zip(dependence.predecessors(kernels), work):
+        depths.append(depth := max((depths[k] + 1 for k in needs), default=0))
+        joined[depth] = own._replace(bytes=own.bytes + joined[depth].bytes) if depth in joined else own
+    return list(joined.values())
 
 
 def _generated(step: Step) -> tuple[int, int]:
