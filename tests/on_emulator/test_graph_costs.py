@@ -29,6 +29,12 @@ def captures(monkeypatch):
     return begun
 
 
+@pytest.fixture
+def no_garbage(default_machine):
+    """Frees earlier tests' tensors, which would otherwise go in the middle of a count of memory."""
+    gc.collect()
+
+
 def counted(function, *args):
     """The result, and the numbers of replays and of copies."""
     with emulator.launch_log() as names:
@@ -63,7 +69,7 @@ def test_addresses_that_never_repeat_are_staged_and_nothing_is_kept_alive(captur
     assert not any(storage() for storage in storages)
 
 
-def test_slots_are_freed_once_addresses_settle():
+def test_slots_are_freed_once_addresses_settle(no_garbage):
     compiled, x = compile_it(plain, graphs=True), torch.randn(3, 4).npu()
     held = [compiled(x) for _ in range(5)]
     del held
@@ -83,12 +89,13 @@ def test_a_result_lives_on_in_a_view_or_a_storage():
     same([t if torch.is_tensor(t) else x.new_empty(0).set_(t, 4, (2, 4)) for t in held], wanted)
 
 
-def test_a_cache_is_never_copied(captures):
+def test_a_cache_is_never_copied(no_garbage):
     def step(cache, position, x):
         cache.index_copy_(0, position, x.sin())
         return (cache @ x.t()).softmax(0)
 
     compiled, caches, results = compile_it(step, graphs=True), [], []
+    before = torch.npu.memory_allocated()
     for _ in range(8):
         caches.append(cache := torch.zeros(300, 16).npu())
         mirror = torch.zeros(300, 16)
@@ -100,7 +107,8 @@ def test_a_cache_is_never_copied(captures):
             results.append(result)
             same((result, cache), (step(mirror, position, x), mirror))
         assert replays == 1
-    assert torch.npu.memory_allocated() - sum(t.untyped_storage().nbytes() for t in caches + results) < 2 * cache.nbytes
+    held = sum(tensor.nbytes for tensor in caches + results)
+    assert torch.npu.memory_allocated() - before - held < 2 * cache.nbytes
 
 
 @pytest.mark.parametrize("cycle", [False, True])
@@ -163,7 +171,7 @@ def test_training_holds_activations_once_and_in_one_pool(captures):
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_intermediates_share_an_arena_that_raises_no_peak_in_training(trains, monkeypatch):
+def test_intermediates_share_an_arena_that_raises_no_peak_in_training(trains, monkeypatch, no_garbage):
     reference, x = mlp(6, 16), torch.randn(33, 16)
     model, given, costs = copy.deepcopy(reference).npu(), x.npu(), []
     allocations, allocate = [], torch.empty_strided
