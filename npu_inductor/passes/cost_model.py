@@ -11,7 +11,7 @@ from npu_inductor.ir import dependence, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.kernel import Kernel
-from npu_inductor.ir.steps import Region, Step, all_steps, buffers_in
+from npu_inductor.ir.steps import Region, Resource, Step, all_steps, buffers_in
 from npu_inductor.ir.strategies import Strategy
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
@@ -38,9 +38,7 @@ def capture_if_launch_bound(program: nodes.Program, context: Context) -> nodes.P
         return program
     if not target.has_device_graphs or target.nodes is Nodes.CAPTURE_REFUSED:
         return program
-    state = buffers_in(program.given & dependence.written(program.steps))
-    steady = sizes.symbols(size for buffer in state for size in buffer.shape)
-    if not all(sizes.symbols(buffer.shape) <= steady for buffer in buffers_in(dependence.uses(program.steps))):
+    if not _has_steady_sizes(program):
         return program
     captured = replace(program, graphs=True)
     # Nobody asked for a graph, so it must pay even if no address repeats but those of parameters and updated inputs.
@@ -77,6 +75,17 @@ def copy_budget(program: nodes.Program, target: Target) -> int:
     )
     saved_us = target.costs.time_us(direct) - target.costs.time_us(_with_replays(replayed))
     return max(0, int(saved_us * target.costs.bytes_per_s / 2e6))
+
+
+def _has_steady_sizes(program: nodes.Program) -> bool:
+    def symbols(used: Iterable[Resource]) -> frozenset[sizes.Symbol]:
+        return sizes.symbols(size for buffer in buffers_in(used) for size in buffer.shape)
+
+    steady = symbols(program.given & dependence.written(program.steps))
+    others, examples = symbols(dependence.uses(program.steps)) - steady, {size.hint for size in steady}
+    # A Python integer may name one of those sizes again, as a cache's length does for the mask.
+    integers = program.given - symbols(program.given)
+    return all(size in integers and size.hint in examples for size in others)
 
 
 def _is_dynamic(step: Step) -> bool:
