@@ -43,7 +43,7 @@ def median_times(functions: list[Callable[..., Any]], args: tuple[Any, ...], sec
 
 
 def compare(model: torch.nn.Module, cases: dict[str, tuple[Any, ...]]) -> Callable[..., Any]:
-    fast = torch.compile(model, backend="npu", fullgraph=True, options={"freezing": True})
+    fast = torch.compile(npu_inductor.autograph(model), backend="npu", fullgraph=True, options={"freezing": True})
     print("compiling...", end=" ", flush=True)
     start = time.perf_counter()
     with npu_inductor.record() as report:
@@ -82,14 +82,14 @@ def pretrained() -> None:
 
 
 def branching() -> None:
-    print("\n== An early-exit classifier, built on torch.cond ==")
+    print("\n== An early-exit classifier, in plain Python ==")
     model = EarlyExit().eval()
     inputs = example_inputs(model)
     compare(model, {f"{name} batch": (x,) for name, x in inputs.items()})
 
     print("\n== One of its kernels for Ascend (run here in Triton's interpreter) ==")
     try:
-        report = npu_inductor.explain(model, inputs["easy"], options={"target": "ascend"})
+        report = npu_inductor.explain(npu_inductor.autograph(model), inputs["easy"], options={"target": "ascend"})
     except ToolchainError as error:
         print(error)
         return

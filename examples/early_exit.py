@@ -3,6 +3,8 @@
 Run it with `python examples/early_exit.py`. It uses an Ascend device if there is one, and otherwise the CPU.
 """
 
+import tempfile
+
 import torch
 from torch import nn
 
@@ -28,14 +30,13 @@ class EarlyExit(nn.Module):
         self.stages = nn.ModuleList(GatedBlock(width) for _ in range(stages))
         self.heads = nn.ModuleList(nn.Linear(width, classes) for _ in range(stages))
 
-    def forward(self, x: torch.Tensor, stage: int = 0) -> torch.Tensor:
-        x = self.stages[stage](x)
-        probabilities = self.heads[stage](x).softmax(dim=-1)
-        if stage == len(self.stages) - 1:
-            return probabilities
-        is_sure = probabilities.amax(dim=-1).min() > self.threshold
-        # A side may not return a tensor from outside as it is, hence the clone.
-        return torch.cond(is_sure, lambda: probabilities.clone(), lambda: self.forward(x, stage + 1))
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for stage, head in zip(self.stages, self.heads):
+            x = stage(x)
+            probabilities: torch.Tensor = head(x).softmax(dim=-1)
+            if probabilities.amax(dim=-1).min() > self.threshold:
+                break
+        return probabilities
 
 
 def example_inputs(model: EarlyExit, batch: int = 4) -> dict[str, torch.Tensor]:
@@ -50,13 +51,19 @@ def main() -> None:
     torch.manual_seed(0)
     device = "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cpu"
     model = EarlyExit().eval().to(device)
-    fast = torch.compile(model, backend="npu", fullgraph=True)
+    fast = torch.compile(npu_inductor.autograph(model), backend="npu", fullgraph=True)
     with npu_inductor.record() as report:
         for name, x in example_inputs(model).items():
             probabilities = fast(x)
             torch.testing.assert_close(probabilities, model(x))
             print(f"{name} batch on {device}: confidence {probabilities.amax(dim=-1).min():.2f}, as in eager")
     print(report)
+
+    with tempfile.TemporaryDirectory() as folder:
+        served = npu_inductor.load(npu_inductor.export(npu_inductor.autograph(model), (x,), f"{folder}/model.npuz"))
+        for x in example_inputs(model).values():
+            torch.testing.assert_close(served(x), model(x))
+    print("The artifact gives eager's results too.")
 
 
 if __name__ == "__main__":

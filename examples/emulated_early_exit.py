@@ -24,7 +24,7 @@ def main() -> None:
     npu_inductor.register()
     torch.manual_seed(0)
     model = EarlyExit().eval().npu()
-    fast = torch.compile(model, backend="npu", fullgraph=True)
+    fast = torch.compile(npu_inductor.autograph(model), backend="npu", fullgraph=True)
 
     rows = []
     with npu_inductor.record() as report:
@@ -33,11 +33,11 @@ def main() -> None:
             torch.testing.assert_close(got.cpu(), wanted.cpu())
             rows += [f"{name:<7}{'eager':<10}{eager}", f"{name:<7}{'compiled':<10}{compiled}"]
 
-    print("An early-exit classifier on the emulated npu, per call (counts, not a card's times):\n")
+    print("An early-exit classifier in plain Python, on the emulated npu, per call (counts, not a card's times):\n")
     print(f"{'batch':<17}{'launches':>10}{'replays':>9}{'host syncs':>12}", *rows, "", sep="\n")
     print("A compiled call's launches are those inside its one replay, and a copy of the input and of the result.")
     for branch in report.branches:
-        print(f"cond at {branch.location}: {branch.strategy}, as {branch.reason}")
+        print(f"branch at {branch.location}: {branch.strategy}, as {branch.reason}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from npu_inductor import driver
+from npu_inductor.autograph import wrappers
+from npu_inductor.autograph.dynamo import break_log
 from npu_inductor.backend import backend
 from npu_inductor.errors import Error, OptionError
 from npu_inductor.exporter import attention
@@ -33,13 +35,21 @@ def explain(
     parsed = Options.parse(options, explaining=True)
     settings: dict[str, Any] = dict(options or {})
     function = getattr(function, "_orig_mod", function)
+    break_log.retry_skipped_frames()
     with record() as report, torch_api.unlimited_recompiles():
         if parsed.dry_run:
             _run_dry(function, args, kwargs, parsed)
         else:
             with torch_api.static_sizes((args, kwargs)):  # the report is of these sizes, whatever came before
-                torch.compile(function, backend=_explaining, options=settings or None)(*args, **kwargs)
+                torch.compile(function, backend=_backend_to_explain(), options=settings or None)(*args, **kwargs)
+    if report.graph_breaks:  # Dynamo tells of them only while it compiles, so these graphs must not be found again
+        _backend_to_explain.cache_clear()
     return report
+
+
+@functools.cache
+def _backend_to_explain() -> Callable[..., _Function]:
+    return lambda module, inputs, **settings: _explaining(module, inputs, **settings)
 
 
 def _explaining(module: torch.fx.GraphModule, example_inputs: Sequence[object], **settings: Any) -> _Function:
@@ -59,11 +69,14 @@ def _reporting(compiled: _Function, plans: Sequence[Plan]) -> _Function:
 
 
 def _run_dry(function: _Function, args: Sequence[object], kwargs: Mapping[str, object], options: Options) -> None:
+    original = wrappers.original(function)  # it is that one's closure and globals that have to be copied
+    function = original or function
     survey = dry_run.FakeCopier(torch.device("cpu"))
     copies = survey.copy(function, args, kwargs)
     if (device := selection.main_device(survey.devices)) != survey.device:  # meta tensors join the others there
         copies = dry_run.FakeCopier(device).copy(function, args, kwargs)
     function, args, kwargs = copies
+    function = wrappers.wrap(function) if original else function
     fused = selection.choose(options.target, (), options.soc, options.cann_version).fused_attention()
 
     def compile_graphs(module: torch.fx.GraphModule, inputs: Sequence[object]) -> _Function:
@@ -91,5 +104,5 @@ def _run_dry(function: _Function, args: Sequence[object], kwargs: Mapping[str, o
         frame = next(frame for frame in reversed(frames) if not frame.filename.startswith(torch.__path__[0] + os.sep))
         raise OptionError(
             f"dry_run has no values, but the program needs one at {frame.filename}:{frame.lineno}, for a branch, a "
-            "number or a size. Leave dry_run out, or keep that in the graph, as torch.cond does a branch."
+            "number or a size. Leave dry_run out, or keep that in the graph, as autograph and torch.cond do a branch."
         ) from error

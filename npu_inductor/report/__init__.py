@@ -1,4 +1,4 @@
-"""What was built: kernels, library calls, eager ops and branches."""
+"""What was built: kernels, library calls, eager ops and branches, and where Dynamo broke the graph."""
 
 import collections
 import dataclasses
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_inductor import plan as plans
+from npu_inductor.autograph.graph_breaks import GraphBreak
 from npu_inductor.plan import Plan
 from npu_inductor.plan.reasons import Reason
 from npu_inductor.report.estimate import Estimate
@@ -21,11 +22,17 @@ _KERNELS_SHOWN, _LINES_SHOWN = 8, 4
 class Report:
     def __init__(self, plans: Iterable[plans.Plan] = ()) -> None:
         self.plans = list(plans)
+        self.graph_breaks: list[GraphBreak] = []
         self._runs: list[Sequence[Plan]] = []
 
     def add(self, plan: plans.Plan) -> None:
         if not any(plan is known for known in self.plans):
             self.plans.append(plan)
+
+    def add_graph_break(self, found: GraphBreak) -> None:
+        """Keeps the first for each line, since Dynamo meets it again in each function on the way there."""
+        if all(found.location != known.location for known in self.graph_breaks):
+            self.graph_breaks.append(found)
 
     def add_run(self, graph: Sequence[Plan]) -> None:
         """Notes one run of a graph's plans. The list may gain the backward's later."""
@@ -91,6 +98,7 @@ class Report:
             "user_kernels": [dataclasses.asdict(call) for call in self.user_kernels],
             "fallbacks": [dataclasses.asdict(fallback) for fallback in self.fallbacks],
             "branches": [dataclasses.asdict(branch) for branch in self.branches],
+            "graph_breaks": [dataclasses.asdict(found) for found in self.graph_breaks],
         }
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
@@ -124,12 +132,19 @@ class Report:
             groups[fallback.cause][fallback.op, fallback.location, detail] += 1
         return groups
 
+    @property
+    def why_nothing(self) -> str:
+        """Gives the cause of a report that has no graph."""
+        if self.graph_breaks:
+            return "Nothing was compiled, and all ran eagerly: Dynamo gave up at a graph break."
+        return (
+            "Nothing was compiled. Either no tensor op ran under torch.compile with this backend, or it had been "
+            "compiled before the recording began (torch.compiler.reset() forgets that)."
+        )
+
     def __str__(self) -> str:
         if not self.plans:
-            return (
-                "Nothing was compiled. Either no tensor op ran under torch.compile with this backend, or it had been "
-                "compiled before the recording began (torch.compiler.reset() forgets that)."
-            )
+            return _printable([self.why_nothing, *self._graph_break_lines()])
         heading = [
             f"{count(len(self.plans), 'graph')} for {' and '.join(self.targets)}",
             f"launches: {self.launches_before} before, {self.launches_after} after",
@@ -137,9 +152,8 @@ class Report:
         if estimate := self.estimate:
             heading.append(f"estimate: {estimate.headline}")
         lines = [*heading, *self._kernel_lines(), *self._user_kernel_lines(), self._library_line()]
-        lines += [*self._eager_lines(), *self._branch_lines()]
-        # A file's name may hold anything, a terminal's control codes included.
-        return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+        lines += [*self._eager_lines(), *self._branch_lines(), *self._graph_break_lines()]
+        return _printable(lines)
 
     __repr__ = __str__
 
@@ -184,6 +198,17 @@ class Report:
             for branch, times in collections.Counter(self.branches).most_common()
         ]
         yield from _first(lines, _KERNELS_SHOWN, "  ")
+
+    def _graph_break_lines(self) -> Iterator[str]:
+        if self.graph_breaks:
+            yield f"graph breaks: {len(self.graph_breaks)}"
+            lines = [f"  {short(found.location)}: {found.text}" for found in self.graph_breaks]
+            yield from _first(lines, _KERNELS_SHOWN, "  ")
+
+
+def _printable(lines: Iterable[str]) -> str:
+    """Joins lines. A file's name may hold anything, a terminal's control codes included."""
+    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 
 def _at(location: str) -> str:

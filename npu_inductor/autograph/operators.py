@@ -1,0 +1,199 @@
+"""What rewritten code calls. Dynamo traces these functions, and after a graph break they also run as they are."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from npu_inductor.autograph.conventions import DEAD, FLAG, MaybeSet
+from npu_inductor.autograph.dynamo import calls, intrinsics, tracing
+
+State = tuple[Any, ...]
+Names = tuple[str, ...]
+Block = Callable[..., State]
+Lazy = Callable[[], Any]
+UNSET = MaybeSet(DEAD, False)
+callee = calls.callee
+
+
+class Span(NamedTuple):
+    """Stands for a range with a traced bound."""
+
+    start: Any
+    stop: Any
+    step: int
+
+
+class Steps(NamedTuple):
+    """Holds what a `for` runs over."""
+
+    given: Iterable[object]
+    rest: Iterator[object]
+    done: int  # how many items have been taken
+    sources: tuple[object, ...]  # what `given` takes its items from
+    may_break: bool
+
+
+def is_traced(value: object) -> bool:
+    """Tells whether a value is unknown until the graph runs, and control flow on it may go into the graph."""
+    return is_dynamo_compiling() and intrinsics.is_traced(value)
+
+
+def stays_python(test: object, why: str) -> object:
+    if is_traced(test):
+        intrinsics.refuse(why)
+    return test
+
+
+def truth(value: object) -> Any:
+    return intrinsics.predicate(value) if is_traced(value) else True if value else False  # noqa: SIM210
+
+
+def negated(value: object) -> Any:
+    return ~intrinsics.predicate(value) if is_traced(value) else not value
+
+
+def number(value: Any) -> Any:
+    """Returns a Python number for a tensor of one element, and a number as it is."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return intrinsics.item(value) if is_dynamo_compiling() else value.item()
+
+
+def item(owner: Any) -> Any:
+    return intrinsics.item(owner) if isinstance(owner, torch.Tensor) and is_traced(owner) else owner.item()
+
+
+def cast(kind: Callable[[Any], object], value: Any) -> object:
+    if kind is bool and is_traced(value):
+        return intrinsics.item(intrinsics.predicate(value))
+    if (kind is int or kind is float) and isinstance(value, torch.Tensor) and is_traced(value):
+        return kind(intrinsics.item(value if kind is int or value.is_floating_point() else value.long()))
+    return kind(value)
+
+
+def read(value: object, name: str) -> object:
+    if not isinstance(value, MaybeSet):
+        return value
+    message = f"cannot access local variable '{name}' where it is not associated with a value"
+    if not check(value.is_set, f"UnboundLocalError: {message}"):
+        raise UnboundLocalError(message)
+    return value.value
+
+
+def check(test: object, failure: str) -> object:
+    """Returns a Python test as it is. A traced one becomes a check in the graph, and counts as passed."""
+    return intrinsics.check(test, failure) if is_traced(test) else test
+
+
+def fails(failure: str) -> bool:
+    """Stands in for a `raise` in a block that is being traced."""
+    return intrinsics.check(False, failure)
+
+
+def lends(owner: object, name: str, value: object) -> bool:
+    """Sets an attribute of an object from outside the block that is being traced, if this is such a one."""
+    return is_dynamo_compiling() and intrinsics.lend(owner, name, value)
+
+
+def branch(test: object, then: Block, otherwise: Block, names: Names, state: State) -> State:
+    if is_traced(test):
+        return intrinsics.cond(test, then, otherwise, names, state)
+    return then(*state) if test else otherwise(*state)
+
+
+def select(test: object, then: Lazy, otherwise: Lazy, name: str = "") -> Any:
+    if is_traced(test):
+        return intrinsics.cond(test, lambda _: (then(),), lambda _: (otherwise(),), (name,), (DEAD,))[0]
+    return then() if test else otherwise()
+
+
+def and_(first: object, rest: Lazy) -> object:
+    return select(first, rest, lambda: first)
+
+
+def or_(first: object, rest: Lazy) -> object:
+    return select(first, lambda: first, rest)
+
+
+def both(first: object, rest: Lazy) -> object:
+    return select(first, lambda: truth(rest()), lambda: False, FLAG)
+
+
+def either(first: object, rest: Lazy) -> object:
+    return select(first, lambda: True, lambda: truth(rest()), FLAG)
+
+
+def proceeds(go: object) -> bool:
+    """Tells whether Python makes the next trip of a `while`."""
+    return not is_traced(go) and truth(go)
+
+
+def while_loop(trip: Block, names: Names, state: State) -> State:
+    """Repeats a trip while the first variable is true."""
+    while proceeds(state[0]):
+        state = trip(*state)
+    return intrinsics.while_loop(trip, names, state, False) if is_traced(state[0]) else state
+
+
+def span(make: Callable[..., object], bounds: tuple[Any, ...]) -> object:
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1, 1, 1)[:3]
+    if make is range and (is_traced(start) or is_traced(stop)) and len(bounds) <= 3:
+        if is_traced(step) or step == 0:
+            intrinsics.refuse("the step of its range is 0 or depends on a tensor")
+        return Span(intrinsics.index(start), intrinsics.index(stop), step)
+    return make(*bounds)
+
+
+def iterator(given: Iterable[object]) -> Iterator[object]:
+    return iter(() if isinstance(given, Span) else given)
+
+
+def stops(broke: object) -> bool:
+    """Tells whether Python makes no more trips of a `for`."""
+    return is_traced(broke) or truth(broke)
+
+
+def is_unfinished(given: object, broke: object) -> bool:
+    return isinstance(given, Span) or is_traced(broke)
+
+
+def for_loop(steps: Steps, trip: Block, left: Block, names: Names, state: State) -> State:
+    """Makes the trips that remain, until the first variable is true.
+
+    A range becomes a loop if it can. Otherwise each trip is a branch, whose other side is `left`.
+    """
+    given, done = steps.given, steps.done
+    if isinstance(given, Span):
+        return _counted(given, steps.may_break, trip, names, state, False)
+    if not is_traced(state[0]):
+        for taken in steps.rest:
+            state, done = trip(taken, *state), done + 1
+            if stops(state[0]):
+                break
+        if not is_traced(state[0]):
+            return state
+    if isinstance(given, range) and len(given) > done + 1 and intrinsics.may_roll(len(given)):
+        start, stop = intrinsics.index(given[done]), intrinsics.index(given.stop)
+        return _counted(Span(start, stop, given.step), True, trip, names, state, True)
+    intrinsics.require_collections(steps.sources)
+    for taken in steps.rest:
+        state = branch(state[0], left, functools.partial(trip, taken), names, state)
+    return state
+
+
+def _counted(span: Span, may_break: bool, trip: Block, names: Names, state: State, optional: bool) -> State:
+    def with_test(index: torch.Tensor, state: State) -> State:
+        inside = index < span.stop if span.step > 0 else index > span.stop
+        return (inside & negated(state[0]), index, *state) if may_break else (inside, index, DEAD, *state[1:])
+
+    def step(_: object, index: torch.Tensor, *state: object) -> State:
+        return with_test(index + span.step, trip(intrinsics.item(index), *state))
+
+    broke, *others = intrinsics.while_loop(step, (FLAG, FLAG, *names), with_test(span.start, state), optional)[2:]
+    return (broke if may_break else False, *others)
+
+
+tracing.inline_only(globals())

@@ -1,0 +1,287 @@
+"""Each construct becomes one graph, and gives what the unconverted function gives."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import npu_inductor
+from npu_inductor import autograph
+from npu_inductor.backend import backend
+
+INPUTS = [torch.tensor(row) for row in ([1.0, 2.0, 3.0], [-1.0, -2.0, 0.5], [0.1, 0.2, -0.1], [40.0, 1.0, 90.0])]
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+@case
+def if_elif_else(x):
+    if x.sum() > 5:
+        y = x * 2
+    elif x.sum() > 0:
+        y = x
+    else:
+        y = x.cos()
+    return y + 1
+
+
+@case
+def expressions(x):
+    a, b = x.sum(), x.max()
+    y = x.sin() if a > 0 and not b > 50 else x
+    z = y * 2 if 0 < a < 3 or b < 1 else y
+    return z, (a > 0) and (b > 1), not a > 0
+
+
+@case
+def items(x):
+    top = x.max().item()
+    if top > 1 and bool(x.min() > 0):
+        x = x * top
+    if int(x.argmax()) == 2:
+        x = x + float(x.min())
+    return x
+
+
+@case
+def numbers_as_state(x):
+    trips, scale, total = 0, 1, 0
+    while x.abs().sum() > 1 and trips < 5:
+        x, trips, scale = x * 0.5, trips + 1, scale * 0.1
+        total += x.sum()
+    return x * scale + total, trips
+
+
+@case
+def break_and_continue(x):
+    n = 0
+    while True:
+        n += 1
+        x = x * 0.7
+        if x.abs().max() < 0.5:
+            break
+        if n % 2 == 0:
+            continue
+        x = x - 0.01
+    return x, n
+
+
+@case
+def tensor_bound(x):
+    for i in range((x > 0.15).sum()):
+        x = x + i
+    return x
+
+
+@case
+def long_range_with_break(x):
+    for step in range(10_000):  # noqa: B007
+        x = x * 0.5
+        if x.norm() < 0.1:
+            break
+    else:
+        x = x + 100
+    return x, step
+
+
+@case
+def return_from_layers(x):
+    for depth, layer in enumerate([torch.sin, lambda t: torch.cat([t, t]), torch.exp]):
+        x = layer(x)
+        if x.sum() > 1.5:
+            return {"score": x.mean(), "depth": depth}
+    return {"score": x.sum(), "depth": -1}
+
+
+@case
+def range_that_indexes_a_list(x):
+    layers = [torch.sin, torch.cos, torch.tanh, torch.exp]
+    for i in range(len(layers)):
+        x = layers[i](x)
+        if x.sum() > 2:
+            break
+    return x
+
+
+@case
+def return_from_nested_loops(x):
+    while x.abs().sum() < 100:
+        for _ in range(2):
+            x = x * 2
+            if x[0] < -5:
+                return x - 1
+    return x
+
+
+@case
+def set_on_one_side(x):
+    positive = x.sum() > 0
+    if positive:
+        y = x.sin()
+    if positive:
+        return y * 2
+    return x
+
+
+@case
+def layouts_and_views(x):
+    square = x[:, None] * x.cos()
+    first, second = square[0], square[1]
+    if x.sum() > 0:  # noqa: SIM108
+        y = square.t() + first
+    else:
+        y = second.expand(3, 3)
+    return y
+
+
+@case
+def cache_updates(x):
+    cache, count = torch.zeros(4, 3), torch.tensor(0)
+    row = cache[3]
+    if x.sum() > 0:
+        cache[3] = x
+    while count < (x > 0).sum():
+        cache.index_copy_(0, count[None].clone(), x[None] * 2)
+        count += 1
+    return cache + row, count
+
+
+@case
+def counter_as_index(x):
+    out = torch.zeros(3)
+    for i in range((x > 0).sum()):
+        out[i] = x[i] * 2
+    return out
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Box:
+    pair: Pair
+    label: str
+
+
+def helper(x, limit=1.0):
+    if x.max() > limit:
+        return Box(Pair(x.min(), x), "box")
+    return Box(Pair(x.sum(), -x), "box")
+
+
+@torch.no_grad()
+def detached(x):
+    return x + 1 if x.sum() > 0 else x - 1
+
+
+@case
+def helpers(x):
+    def local(t):
+        return t if t.sum() > 0 else -t
+
+    box = functools.partial(helper, limit=2.0)(local(x))
+    return box.pair.low * box.pair.high + detached(x)
+
+
+def counting(graphs, backend):
+    def count(module, inputs):
+        graphs.append(module)
+        return torch._dynamo.lookup_backend(backend)(module, inputs)
+
+    return count
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values(name):
+    graphs = []
+    compiled = torch.compile(autograph(CASES[name]), backend=counting(graphs, "eager"))
+    for x in INPUTS:
+        torch.testing.assert_close(compiled(x), CASES[name](x))
+    assert len(graphs) == 1 and "higher_order" in graphs[0].code
+
+
+def gradient(function, x):
+    leaves = torch.utils._pytree.tree_leaves(function(x := x.clone().requires_grad_()))
+    return torch.autograd.grad(sum(leaf.sin().sum() for leaf in leaves if torch.is_tensor(leaf)), x)
+
+
+def with_slow(*quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+
+
+@pytest.mark.parametrize("name", with_slow("tensor_bound", "layouts_and_views"))
+def test_gradients(name):
+    compiled = torch.compile(autograph(CASES[name]), backend=backend, fullgraph=True)
+    for x in INPUTS:
+        torch.testing.assert_close(gradient(compiled, x), gradient(CASES[name], x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", with_slow("numbers_as_state", "cache_updates"))
+def test_artifacts(name, tmp_path):
+    served = npu_inductor.load(npu_inductor.export(autograph(CASES[name]), (INPUTS[0],), tmp_path / "case.npuz"))
+    for x in INPUTS:
+        torch.testing.assert_close(served(x), CASES[name](x))
+
+
+def test_dynamic_sizes():
+    graphs = []
+    compiled = torch.compile(autograph(set_on_one_side), backend=counting(graphs, "aot_eager"), dynamic=True)
+    for x in (torch.ones(3, 4), -torch.ones(5, 2)):
+        torch.testing.assert_close(compiled(x), set_on_one_side(x))
+    assert len(graphs) == 1
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.__limit = nn.Linear(3, 3), nn.BatchNorm1d(3), 0.0
+
+    def forward(self, x):
+        if x.sum() > self.__limit:
+            x = self.norm(self.linear(x))
+        return x
+
+
+class Twice(Gate):
+    def forward(self, x):
+        return 2 * super().forward(x) if x.max() < 50 else x
+
+
+def test_modules():
+    model = nn.Sequential(Gate(), Twice())
+    model[0].register_forward_hook(lambda module, args, result: result + 1)
+    reference, converted, graphs = copy.deepcopy(model), autograph(model), []
+    compiled = torch.compile(converted, backend=counting(graphs, "aot_eager"))
+    with torch.no_grad():
+        for x in INPUTS:
+            batch = torch.stack([x, x * 0.5])
+            torch.testing.assert_close(compiled(batch), reference(batch), rtol=1e-4, atol=1e-4)
+    assert len(graphs) == 1
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    assert list(converted.state_dict()) == list(model.state_dict())
+    assert all(ours is theirs for ours, theirs in zip(converted.parameters(), model.parameters()))
+    assert type(model) is nn.Sequential and "forward" not in vars(model) and type(model[1]) is Twice
+    assert not converted.eval().training and not model.training
+
+
+def test_a_module_can_be_copied_and_pickled():
+    converted = autograph(Gate().eval())
+    for copied in (copy.deepcopy(converted), pickle.loads(pickle.dumps(converted))):
+        assert type(copied) is type(converted) and copied.linear.weight is not converted.linear.weight
+
+
+def test_the_report_names_the_users_lines():
+    first = if_elif_else.__code__.co_firstlineno
+    for options in ({}, {"target": "ascend", "dry_run": True}):
+        report = npu_inductor.explain(autograph(if_elif_else), INPUTS[0], options=options)
+        assert {branch.location for branch in report.branches} == {f"{__file__}:{first + k}" for k in (2, 4)}
+        assert all(place.startswith(__file__) for kernel in report.kernels for place in kernel.locations)
