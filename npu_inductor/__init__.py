@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from npu_inductor.autograph import autograph  # at once, or the package of that name would take its place
 from npu_inductor.errors import Error
 
 if TYPE_CHECKING:
@@ -16,7 +17,18 @@ if TYPE_CHECKING:
     from npu_inductor.runtime.triton.faults import check_faults
 
 __version__ = "0.2.0.dev0"
-__all__ = ["Error", "Report", "check_faults", "explain", "export", "load", "mark_capturable", "record", "register"]
+__all__ = [
+    "Error",
+    "Report",
+    "autograph",
+    "check_faults",
+    "explain",
+    "export",
+    "load",
+    "mark_capturable",
+    "record",
+    "register",
+]
 
 _MODULES = {
     "check_faults": "runtime.triton.faults",

@@ -21,6 +21,7 @@ LAYERS = (
     "cache.plans",
     "debug",
     "report",
+    "autograph",
     "cache.keys",
     "frontend",
     "codegen",
@@ -134,7 +135,7 @@ def own_private_names():
 
 
 def test_private_torch_names_stay_in_their_folders():
-    allowed = ("frontend.dynamo", "exporter", "runtime.torch_internals", "emulator")
+    allowed = ("frontend.dynamo", "autograph.dynamo", "exporter", "runtime.torch_internals", "emulator")
     modules = {module for module in MODULES if not within(module, *allowed)}
     # These use private names of Triton and of torch_npu.
     drivers = ("runtime.triton.interpreter", "runtime.triton.ascend", "codegen.triton.ascend.vendor_script")

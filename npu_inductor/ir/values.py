@@ -183,6 +183,10 @@ class Fault(NamedTuple):
     is_index: bool
 
 
+class Assertion(Fault):
+    """Is the fault of a check that the user asked for, which is made though nothing uses its value."""
+
+
 class Checked(Value):
     """Gives `args[0]` where `args[1]` holds. Elsewhere it gives the harmless `args[2]`, and the call raises `fault`."""
 

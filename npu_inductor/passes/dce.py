@@ -6,15 +6,27 @@ from npu_inductor.ir import nodes
 from npu_inductor.ir.buffers import Buffer
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
-from npu_inductor.ir.steps import Effect, Region, Resource
+from npu_inductor.ir.steps import Effect, Region, Resource, all_steps
+from npu_inductor.ir.values import Assertion, Checked, walk
 from npu_inductor.passes import Context
 
 _KEPT = Effect.ORDERED | Effect.COMMUNICATES
 
 
 def eliminate_dead_code(program: Program, context: Context) -> Program:
-    live = set(nodes.resources(program.outputs) | program.given)
+    live = set(nodes.resources(program.outputs) | program.given | _asserted(program))
     return replace(program, steps=_sweep(program.steps, live))
+
+
+def _asserted(program: Program) -> set[Buffer]:
+    """Finds what the user's assertions store, which is all that keeps them."""
+    kernels = (step for step in all_steps(program.steps) if isinstance(step, Kernel) and step.checks)
+    return {
+        store.access.buffer
+        for kernel in kernels
+        for store in kernel.stores
+        if any(isinstance(value, Checked) and isinstance(value.fault, Assertion) for value in walk([store.value]))
+    }
 
 
 def _sweep(region: Region, live: set[Resource]) -> Region:
