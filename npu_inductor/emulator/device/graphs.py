@@ -6,6 +6,7 @@ import os
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -187,9 +188,11 @@ class graph:
     stream: streams.Stream | None = None
     auto_dispatch_capture: bool = False
     capture_error_mode: str = "global"
+    default_capture_stream: ClassVar[streams.Stream | None] = None
 
     def __post_init__(self) -> None:
-        self.capture_stream = streams.Stream() if self.stream is None else self.stream
+        graph.default_capture_stream = graph.default_capture_stream or streams.Stream()
+        self.capture_stream = self.stream or graph.default_capture_stream
 
     def __enter__(self) -> None:
         streams.synchronize()
