@@ -16,7 +16,7 @@ def writes_on_one_side(x, v):
     x.copy_(torch.cond(v.sum() > 0, *sides, (x,)))
 
 
-@pytest.mark.parametrize("function", [writes_a_slice, writes_on_one_side])
+@pytest.mark.parametrize("function", [writes_a_slice, pytest.param(writes_on_one_side, marks=pytest.mark.slow)])
 def test_what_is_not_written_stays(function, stack):
     compiled = torch.compile(function, backend="npu_inductor", options={"graphs": True}, fullgraph=True)
     for sign in (1, -1, 1, -1):

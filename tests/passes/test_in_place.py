@@ -182,7 +182,13 @@ def test_a_bad_index_raises_and_writes_nothing_else(target):
     assert not memory.any()
 
 
-@pytest.mark.parametrize("name", ["two views, read by attention", "in a loop", "a product that dies"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a product that dies",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("in a loop", "two views, read by attention")),
+    ],
+)
 def test_check_numerics_follows_an_update(name):
     check(IN_PLACE[name], *operands(), target="ascend", options={"check_numerics": True})
 
@@ -230,7 +236,7 @@ def random_program(seed):
     return function
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(k, marks=pytest.mark.slow) for k in range(6, 80))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(k, marks=pytest.mark.slow) for k in range(3, 80))])
 def test_random_updates_agree_with_eager(seed):
     arguments = randn(6, 6), randn(6, 6), torch.tensor([2, 0])
     check(random_program(seed), *arguments, target="interpreter", rtol=1e-4, atol=1e-4)

@@ -54,7 +54,7 @@ def test_grouped_heads_are_not_repeated(attention, repeat, batch, queries, kv_he
     assert largest_result(report) <= batch * 6 * queries * 50
 
 
-@pytest.mark.parametrize("attention", ATTENTIONS)
+@pytest.mark.parametrize("attention", ["written out", pytest.param("fused", marks=slow)])
 def test_computed_heads_are_computed_once(attention):
     def function(q, k, v):
         return ATTENTIONS[attention](q, expanded(k.sin(), 3), expanded(v * 2, 3))
@@ -96,7 +96,7 @@ def pairs(x):
     ("rotate", "norm", "dtype", "target", "dynamic"),
     [
         (halves, F.rms_norm, torch.bfloat16, "ascend", False),
-        (pairs, F.layer_norm, torch.float32, "cuda", False),
+        pytest.param(pairs, F.layer_norm, torch.float32, "cuda", False, marks=slow),
         pytest.param(halves, F.layer_norm, torch.float16, "ascend", True, marks=slow),
         pytest.param(pairs, F.rms_norm, torch.float32, "ascend", False, marks=slow),
         pytest.param(halves, F.rms_norm, torch.float32, "host", False, marks=slow),
@@ -171,7 +171,7 @@ def test_products_of_one_input_are_one_launch_with_no_copy_of_the_weights(target
     assert not plan.constants and not any("mm" in call.op for call in plan.library_calls)
 
 
-@pytest.mark.parametrize("biases", [[True, False, True], [False] * 3])
+@pytest.mark.parametrize("biases", [[True, False, True], pytest.param([False] * 3, marks=slow)])
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=slow)])
 @torch.no_grad()
 def test_frozen_weights_are_concatenated_for_the_library(biases, dynamic):
@@ -198,6 +198,7 @@ def test_a_product_waits_for_the_update_of_its_input():
     check(function, randn(2, 16), randn(16, 32), randn(16, 32), target="cuda")
 
 
+@slow
 def test_a_shared_launch_is_exported(tmp_path):
     class Unlike(torch.nn.Module):
         forward = staticmethod(unlike)
