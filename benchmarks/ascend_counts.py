@@ -103,7 +103,7 @@ def _decoder_row(name: str, options: Mapping[str, str]) -> list[object]:
     a_layer = (ours.launches - shallow.estimate.compiled.launches) / (DECODERS[name]["num_hidden_layers"] - 2)
     read = _bytes([*step.parameters(), *step.cached()]) - step.model.get_input_embeddings().weight.nbytes
     return [
-        *(f"{name} 8B", eager.launches, ours.launches, f"{a_layer:.3g}", ours.replays, ours.syncs),
+        *(f"{name} 8B", eager.launches, ours.launches, f"{a_layer:.1f}", ours.replays, ours.syncs),
         len(report.fallbacks),
         *(f"{tally.bytes / read:.2f}" for tally in (eager, ours)),
         *(f"{tally.time_us:,.0f}" for tally in (eager, ours)),

@@ -23,6 +23,9 @@ from npu_inductor.targets.costs import Extent, Kind, Work, op_work
 
 # A graph holds memory and the model is rough, so the gain must be at least this factor.
 _WORTH_CAPTURING = 1.5
+# A step of a large decoder keeps the device busy, but also takes milliseconds of a host that has the next request to
+# prepare. Its intermediates are so small that a graph holds next to nothing.
+_MANY_LAUNCHES, _SMALL_BYTES = 100, 4 << 20
 _SYNC = Work(Kind.SYNC)
 # Gives the bytes that each kernel of a generated step moves, with 0 where no emitter has counted them.
 _Launches = Callable[[Step], Sequence[int]]
@@ -43,11 +46,13 @@ def capture_if_launch_bound(program: nodes.Program, context: Context) -> nodes.P
     captured = replace(program, graphs=True)
     # Nobody asked for a graph, so it must pay even if no address repeats but those of parameters and updated inputs.
     given = {holder for holder in program.inputs if isinstance(holder, Buffer) and holder.device == target.device}
-    staged = (given - {*program.static_inputs, *dependence.written(program.steps)}) & dependence.uses(
-        program.steps
-    ).keys()
-    replayed = [*_copies(staged), *work_of(captured, target), *_copies(_results(program))]
-    if target.costs.time_us(replayed) * _WORTH_CAPTURING < target.costs.time_us(work_of(program, target)):
+    moving = given - {*program.static_inputs, *dependence.written(program.steps)}
+    used, direct = dependence.uses(program.steps).keys(), work_of(program, target)
+    replayed = [*_copies(moving & used), *work_of(captured, target), *_copies(_results(program))]
+    made = _extents(buffers_in(used - program.given))
+    is_free = len(direct) >= _MANY_LAUNCHES and all(extent.bytes <= _SMALL_BYTES for extent in made)
+    # The model is not so exact that a replay within a hundredth is slower.
+    if target.costs.time_us(replayed) * (0.99 if is_free else _WORTH_CAPTURING) < target.costs.time_us(direct):
         return read_floats_from_memory(captured, target)
     return program
 

@@ -10,9 +10,9 @@ from npu_inductor import emulator
 from npu_inductor.emulator import Counters, counters
 
 
-def captured(function, pool=None):
+def captured(function, pool=None, stream=None):
     graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph, pool=pool):
+    with torch.npu.graph(graph, pool=pool, stream=stream):
         result = function()
     return graph, result
 
@@ -258,6 +258,6 @@ def test_a_bad_predicate_is_refused(shape, dtype, device):
 
 def test_the_32nd_node_collides_with_the_capturing_stream():
     predicate = torch.ones((), dtype=torch.bool, device="npu")
-    captured(lambda: [if_node(predicate, lambda: None) for _ in range(31)])
+    captured(lambda: [if_node(predicate, lambda: None) for _ in range(31)], stream=torch.npu.Stream())
     with pytest.raises(RuntimeError, match="pool of 32 streams"):
-        captured(lambda: [if_node(predicate, lambda: None) for _ in range(32)])
+        captured(lambda: [if_node(predicate, lambda: None) for _ in range(32)], stream=torch.npu.Stream())

@@ -74,6 +74,18 @@ def test_eager_does_not_pay_for_what_our_backward_computes_again():
     assert found.eager.launches == 4
 
 
+@pytest.mark.parametrize(("rows", "replays"), [(1, 1), (4096, 0)])
+def test_a_long_chain_that_keeps_the_device_busy_is_captured_if_that_holds_little_memory(rows, replays):
+    def layers(x, weight):
+        for _ in range(100):
+            x = x @ weight
+        return x
+
+    with torch.device("meta"):
+        x, weight = torch.empty(rows, 4096), torch.nn.Parameter(torch.empty(4096, 4096), requires_grad=False)
+    assert estimate(layers, x, weight).compiled.replays == replays
+
+
 def test_a_branch_costs_eager_a_sync():
     def branching(x):
         return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x.sin(), (x,))
