@@ -52,6 +52,11 @@ def schedule(kernel: Kernel) -> Schedule:
     return Schedule(sweeps, after, [store for store in kernel.stores if store not in along])
 
 
+def is_taken_each_trip(kernel: Kernel, value: Value) -> bool:
+    """Tells whether a reduction shares its sweep with one that it depends on, as in an online softmax."""
+    return isinstance(value, Reduce) and kernel.depth_of[value] == kernel.depth_of[value.args[0]]
+
+
 def needed(kernel: Kernel, roots: Iterable[Value], known: Collection[Value] = ()) -> list[Value]:
     """Returns the values along the row that the roots need, in order. Nothing under a known value is listed."""
     wanted = set(roots)

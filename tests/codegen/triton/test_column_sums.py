@@ -66,6 +66,13 @@ def test_rows_that_need_the_column_sums_wait_for_them():
     assert len(plan.kernels) == 2
 
 
+@pytest.mark.usefixtures("few_cores")
+def test_rows_that_are_only_summed_are_not_stored():
+    x = randn(200, 30)
+    plan, _ = run(lambda x: x.softmax(1).sum(0), (x,), target="cuda", **CLOSE)
+    assert sum(kernel.bytes_moved for kernel in plan.kernels) < 1.2 * x.nbytes
+
+
 @needs_vendor
 @pytest.mark.parametrize("length", [5120, 8192])
 def test_a_long_row_stays_on_an_ascend_core(length):

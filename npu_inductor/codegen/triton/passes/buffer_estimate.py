@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from npu_inductor.codegen.triton.passes.access_patterns import AccessPattern, Transfer
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.scalar_ops import BOOL, OPS
-from npu_inductor.ir.sweeps import needed, schedule
+from npu_inductor.ir.sweeps import is_taken_each_trip, needed, schedule
 from npu_inductor.ir.values import Checked, Const, Load, Op, Position, Reduce, Scan, Value
 from npu_inductor.targets.triton import TritonTarget
 
@@ -102,7 +102,7 @@ class BufferEstimate:
         for value in self.kernel.values:
             if isinstance(value, Reduce | Scan):
                 padded = self.target.has_dma and (looped or not all(self._is_aligned(axis, dims) for axis in inner))
-                copies = looped + padded * min(2, len(dims))
+                copies = (looped and not is_taken_each_trip(self.kernel, value)) + padded * min(2, len(dims))
                 yield self.kernel.axes_of[value] | inner, max(_WORD, value.dtype.itemsize) * copies
         for store in self.kernel.stores:
             if store.combiner and not self.kernel.scatters:

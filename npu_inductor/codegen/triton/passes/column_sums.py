@@ -17,7 +17,7 @@ from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.scalar_ops import FLOATS
-from npu_inductor.ir.steps import Region, Step
+from npu_inductor.ir.steps import Region, Resource, Step
 from npu_inductor.ir.sweeps import schedule
 from npu_inductor.ir.values import Access, Load, Reduce, Value, cast
 from npu_inductor.passes.extents import ample
@@ -48,6 +48,7 @@ class SummingKernel(Kernel):
 def fuse_column_sums(program: Program, target: TritonTarget) -> Program:
     names = (f"sums{number}" for number in itertools.count())
     is_barrier = dependence.barrier_test(program)
+    read_once = {buffer for buffer, count in dependence.readers(program).items() if count == 1}
 
     def fuse_region(region: Region) -> Region:
         placed: list[Step] = []
@@ -59,7 +60,7 @@ def fuse_column_sums(program: Program, target: TritonTarget) -> Program:
                 other, *between, _ = placed[position:]
                 if is_barrier(other):
                     break
-                if _reduces(other) and (fused := _fused(other, step, names, target)):
+                if _reduces(other) and (fused := _fused(other, step, read_once, names, target)):
                     if not any(dependence.conflict(one, step) for one in between):
                         placed[position:] = [*fused, *between]
                         break
@@ -77,7 +78,9 @@ def _reduces(step: Step) -> bool:
     return 0 not in step.sizes and any(isinstance(value, Reduce) for value in step.values)
 
 
-def _fused(first: Step, second: Step, names: Iterator[str], target: TritonTarget) -> tuple[Kernel, Kernel] | None:
+def _fused(
+    first: Step, second: Step, read_once: set[Resource], names: Iterator[str], target: TritonTarget
+) -> tuple[Kernel, Kernel] | None:
     """Returns a kernel that does the work of both but for the last additions, and one that does those."""
     assert isinstance(first, Kernel) and isinstance(second, Kernel)
     if first.when is not second.when or not second.writes.isdisjoint(first.reads | first.writes):
@@ -93,7 +96,8 @@ def _fused(first: Step, second: Step, names: Iterator[str], target: TritonTarget
         terms, join = _in_two(columns, programs, names, target)
         if not (aligned := align(rows, terms, shared)) or not join.writes.isdisjoint(rows.reads):
             continue
-        merged = _merged(*(aligned if rows is first else aligned[::-1]), programs)
+        ahead, behind = aligned if rows is first else aligned[::-1]
+        merged = _merged(ahead, behind, (read_once & behind.reads) - join.reads, programs)
         if merged and is_legal(merged, target) and tiling.holds_a_row(merged, target):
             return merged, join
     return None
@@ -128,14 +132,16 @@ def _in_two(kernel: Kernel, programs: sz.Size, names: Iterator[str], target: Tri
     return replace(kernel, outer=kernel.rank, stores=tuple(stores)), join.substitute(totals).simplified()
 
 
-def _merged(first: Kernel, second: Kernel, programs: sz.Size) -> Kernel | None:
-    """Joins two kernels over the same axes, if all their sums run across the rows."""
-    stored = {store.access: store.value for store in first.stores}
+def _merged(first: Kernel, second: Kernel, passing: set[Resource], programs: sz.Size) -> Kernel | None:
+    """Joins two kernels over the same axes, if their sums run across the rows. What only passes is not stored."""
+    stored = {store.access: store.value for store in first.stores if not store.combiner}
     passed = [load for load in second.loads if load.access.buffer in first.writes]
     if any(load.access not in stored for load in passed):
         return None
     second = second.substitute({load: cast(stored[load.access], load.access.dtype) for load in passed})
-    stores, origins = first.stores + second.stores, tuple(dict.fromkeys(first.origins + second.origins))
+    stores = (*(one for one in first.stores if one.combiner or one.access.buffer not in passing), *second.stores)
+    origins = tuple(dict.fromkeys(first.origins + second.origins))
     if any(store.combiner and store.access.index.axes != first.inner_axes for store in stores):
         return None
-    return SummingKernel(first.sizes, first.outer, stores, origins, first.when, programs).simplified()
+    merged = SummingKernel(first.sizes, first.outer, stores, origins, first.when, programs)
+    return merged.simplified() if _reduces(merged) else None

@@ -16,7 +16,9 @@ from npu_inductor.codegen.triton.passes.access_patterns import Transfer, access_
 from npu_inductor.codegen.triton.passes.buffer_estimate import BufferEstimate
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.kernel import Kernel
-from npu_inductor.ir.sweeps import schedule
+from npu_inductor.ir.scalar_ops import OPS
+from npu_inductor.ir.sweeps import is_taken_each_trip, schedule
+from npu_inductor.ir.values import Op
 from npu_inductor.passes.extents import within_bounds
 from npu_inductor.plan.expressions import Expr
 from npu_inductor.targets.triton import TritonTarget
@@ -28,6 +30,7 @@ SMALL_TILE = 2048  # elements; a smaller tile is not worth another core
 _DYNAMIC_TILE = 4096  # elements; room for sizes that turn out larger than the first call's
 _SHORTEST_DYNAMIC, _SHORTEST_DYNAMIC_ROW = 8, 128
 _ROW_STEP = 512
+_WINDOW = 64  # elements
 _IN_FLIGHT = 8  # transfers in one direction that a core has events to wait for
 _MANY_TRIPS = 1024
 # The shapes that alternatives are sought for: the points in all, and the length of the dynamic axes that are short.
@@ -36,6 +39,7 @@ _LEAST_GAIN = 2  # in time or in busy cores; less is not worth another build on 
 
 # Relative costs. They rank tilings, and are not times.
 _PER_PROGRAM, _PER_TRIP, _PER_BURST, _PER_SCALAR_ACCESS, _BYTES_PER_UNIT, _LANES = 100, 400, 4, 40, 32, 64
+_PER_JOIN, _THREADS = 80, 128
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,25 @@ class _Search:
         scalar = kernel.axes_of[owns] if (owns := ownership(kernel)) else frozenset()
         axes = range(kernel.outer if kernel.collides else kernel.rank)
         self.tileable = [axis for axis in axes if kernel.sizes[axis] not in (0, 1) and axis not in scalar]
+        if not target.has_dma:
+            self.tileable = self._around_windows() or self.tileable
+        self.joins = sum(is_taken_each_trip(kernel, value) for value in kernel.values)
+
+    def _around_windows(self) -> list[int]:
+        """Lists the axes worth tiling if the inner ones are a small sliding window, as in pooling.
+
+        A thread then goes through its own window, and finds in the cache what its neighbours have loaded.
+        """
+        kernel, sizes, outer = self.kernel, self.sizes, range(self.kernel.outer)
+        if kernel.scatters or self.dynamic & kernel.inner_axes or math.prod(sizes[kernel.outer :]) > _WINDOW:
+            return []
+        strides = max(self.patterns, key=lambda pattern: kernel.footprint(pattern.access)).strides
+        sliding = [
+            k for k in outer if any(0 < strides[j] <= strides[k] < strides[j] * sizes[j] for j in kernel.inner_axes)
+        ]
+        image = [k for k in outer if k in sliding or strides[k] == 1]
+        is_enough = self.dynamic.isdisjoint(image) and math.prod(sizes[k] for k in image) >= SMALL_TILE
+        return [k for k in self.tileable if sliding and k in (image if is_enough else outer)]
 
     def at(self, sizes: list[int]) -> "_Search":
         """Moves the search to other sizes."""
@@ -308,8 +331,20 @@ class _Search:
                 burst = {Transfer.ROWS: own[-1], Transfer.TRANSPOSED: own[0], Transfer.STRIDED: 1}[transfer]
                 moved = count if self.target.has_dma else elements  # each thread loads its own copy of a broadcast
                 trip += count / burst * _PER_BURST + moved * pattern.access.dtype.itemsize / _BYTES_PER_UNIT
+        if not self.target.has_dma and extents:
+            trip += self._repeated(tiling)
         rereads = 1 if kernel.inner_axes <= tiling.whole else max(1, self.sweeps)
         return loops, rereads * trip
+
+    def _repeated(self, tiling: Tiling) -> float:
+        """Gives the time of the work for each row of a tile, which all threads along that row repeat."""
+        kernel, last = self.kernel, tiling.dims[-1]
+        rows = math.prod(extent for axis, extent in tiling.extents.items() if axis < kernel.outer and axis != last)
+        work = _PER_JOIN * self.joins
+        if not kernel.inner_axes:
+            ops = (value for value in kernel.values if isinstance(value, Op) and last not in kernel.axes_of[value])
+            work = sum(OPS[value.name].cost for value in ops)
+        return rows * work * min(tiling.extents[last], _THREADS) / _LANES
 
     def unrolled(self, tiling: Tiling) -> Tiling:
         """Keeps several rows of a gather or scatter in flight, where DMA moves each by itself."""
