@@ -28,7 +28,7 @@ class MatrixUnit:
     # The largest tile of a product.
     rows: int = 128
     columns: int = 128
-    depth: int = 128
+    depth: int = 256
     operand_bytes: int = 32 << 10  # for one trip's tiles of both operands
     result_bytes: int = 128 << 10  # for the fp32 tiles that vector work holds at once
     fp32_precision: str = "ieee"  # the `input_precision` that eager's own settings allow

@@ -23,7 +23,7 @@ def test_matmul_of_any_rank_and_its_gradients():
     assert not report.library_calls
 
 
-@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("additive", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_one_graph_decodes_at_every_position(additive):
     def step(q, k, v, position):
         mask = torch.arange(48, device=q.device)[None] <= position
@@ -33,6 +33,22 @@ def test_one_graph_decodes_at_every_position(additive):
     heads = torch.randn(1, 4, 1, 8), torch.randn(1, 2, 48, 8), torch.randn(1, 2, 48, 8)
     _, report, costs = run(step, [(*heads, torch.tensor(at)) for at in (0, 20, 47)], rounds=2, graphs=True)
     assert not report.library_calls and report.launches_after == 2, str(report)
+    assert {(cost.graph_replays, cost.host_syncs) for cost in costs} == {(1, 0)}
+
+
+@pytest.mark.parametrize("release", ["2.9.0", pytest.param("2.10.0.post4", marks=pytest.mark.slow)])
+def test_attention_in_a_side_needs_no_nodes(release):
+    def layer(x, weight):
+        q = F.linear(x, weight).view(1, 5, 2, 4).transpose(1, 2)
+        return x + F.scaled_dot_product_attention(q, q, q, is_causal=True).transpose(1, 2).reshape(1, 5, 8)
+
+    def function(x, weight):
+        return torch.cond(x.sum() > 0, layer, lambda x, weight: x.cos(), (x, weight))
+
+    npu_inductor.emulator.install(torch_npu=release)
+    x, weight = torch.rand(1, 5, 8), torch.randn(8, 8) / 3
+    _, report, costs = run(function, [(x, weight), (-x, weight)], rounds=2)
+    assert [branch.strategy for branch in report.branches] == ["kernel"] and not report.library_calls
     assert {(cost.graph_replays, cost.host_syncs) for cost in costs} == {(1, 0)}
 
 
@@ -53,7 +69,7 @@ def test_a_decode_step_with_frozen_weights_exports(tmp_path):
     same(npu_inductor.load(tmp_path / "step.npuz")(*to_npu(args)), model(*args).detach())
 
 
-@pytest.mark.parametrize("winner", ["kernel", "library"])
+@pytest.mark.parametrize("winner", ["kernel", pytest.param("library", marks=pytest.mark.slow)])
 def test_max_autotune_keeps_the_faster_and_remembers_it(winner, monkeypatch, tmp_path):
     monkeypatch.delenv("NPU_INDUCTOR_AUTOTUNE")
     monkeypatch.setenv("NPU_INDUCTOR_CACHE_DIR", str(tmp_path))

@@ -127,14 +127,10 @@ def test_a_kernel_that_cannot_serve_says_why():
         harness.compile_for(dropping, "ascend", KERNEL)(*heads(3, 3, group=1))
 
 
-def test_a_side_runs_under_its_predicate_where_there_are_no_nodes():
-    def layer(x, weight):
-        q = (x @ weight).relu().view(1, 5, 2, 4).transpose(1, 2)
-        return F.scaled_dot_product_attention(q, q, q, is_causal=True).transpose(1, 2).reshape(5, 8) @ weight
+@pytest.mark.parametrize("choice", ["library", "kernel"])
+def test_the_host_can_be_forced_too(choice):
+    def function(q, k, v, mask):
+        return attend(q, k, v, mask) @ v[0, 0].T[:, :1]
 
-    def function(x, weight):
-        return torch.cond(x.sum() > 0, layer, lambda x, weight: x.cos() @ weight, (x, weight))
-
-    x, weight = torch.rand(5, 8), torch.randn(8, 8) / 3
-    _, report = generated(function, (x, weight), (-x, weight), options={"cann_version": "8.5.0"})
-    assert [branch.strategy for branch in report.branches] == ["kernel"]
+    args, options = (*heads(3, 9), torch.rand(3, 9) < 0.8), {"attention": choice, "matmul": choice}
+    assert len(harness.check(function, *args, options=options).library_calls) == (2 if choice == "library" else 0)

@@ -53,7 +53,7 @@ FORMS = {
     "by head": (by_head, randn(66, 8), randn(8, 64)),
     "in place": (in_place, randn(1, 6), randn(6, 7), randn(1, 7)),
 }
-QUICK = ("ragged", "one row", "scaled", "residual", "swiglu", "in place")
+QUICK = ("ragged", "one row", "residual", "swiglu", "in place")
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in FORMS])
