@@ -211,9 +211,8 @@ class _Planner:
                 trips = step.trips and step.trips.name
                 return [plan.While(test, _scalar(step.predicate), body, history, trips, location)]
             case nodes.For():
-                index, more = step.index.name, plan.Computed(("lt", step.index.name, sizes.to_plain(step.count)))
-                body = (*self.region(step.body, set(existing)), plan.Assign(index, plan.Computed(("add", index, 1))))
-                return [plan.Assign(index, plan.Computed(0)), plan.While((), more, body, location=location)]
+                body = self.region(step.body, set(existing))
+                return [plan.For(step.index.name, sizes.to_plain(step.count), body, location)]
         raise TypeError(f"no plan has a form of {step!r}")
 
     def _call(self, step: nodes.Call) -> plan.Call:

@@ -70,7 +70,8 @@ def work_of(program: nodes.Program, target: Target, launches: _Launches = lambda
     if inside and not loops and all(piece.kind is not Kind.NODE for piece in work):
         if sum(piece.bytes for piece in inside) // 2 > max(copy_budget(program, target), NEGLIGIBLE_BYTES):
             return _Walk(target, False, launches).region(program.steps)
-    return [*_with_replays(work), *inside, *_copies(results & dependence.uses(tuple(loops)).keys())]
+    cut = tuple(loop for loop in loops if not all(piece.replayed for piece in _Walk(target, True, launches).step(loop)))
+    return [*_with_replays(work), *inside, *_copies(results & dependence.uses(cut).keys())]
 
 
 def copy_budget(program: nodes.Program, target: Target) -> int:

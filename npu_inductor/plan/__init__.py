@@ -24,6 +24,7 @@ from npu_inductor.plan.steps import (
     Call,
     Computed,
     ControlFlow,
+    For,
     Free,
     If,
     InCapture,

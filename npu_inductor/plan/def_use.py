@@ -34,6 +34,8 @@ def _own_operands(step: plans.Step) -> tuple[object, ...]:
             return step.predicate, step.negation
         case plans.While():
             return step.predicate, step.history
+        case plans.For():
+            return (plans.Computed(step.count),)
 
 
 def _operands(steps: Iterable[plans.Step]) -> Iterator[object]:

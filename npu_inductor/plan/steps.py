@@ -184,7 +184,21 @@ class While(Tagged, tag="While"):
         return self.test, self.body
 
 
-ControlFlow = If | While  # each has a `predicate`, a `location` and `regions`
+@dataclass(frozen=True)
+class For(Tagged, tag="For"):
+    """Runs `body` with the symbol `index` at 0, 1, and so on up to `count`. A device graph holds every trip."""
+
+    index: str
+    count: Expr
+    body: "Region"
+    location: str = ""
+
+    @property
+    def regions(self) -> tuple["Region", ...]:
+        return (self.body,)
+
+
+ControlFlow = If | While | For  # each has a `location` and `regions`
 Step = Tensor | Free | Native | Launch | Call | Assign | Assert | ControlFlow
 Region = tuple[Step, ...]
 

@@ -225,6 +225,9 @@ class PlanWriter(FunctionWriter):
                 self._if(step)
             case plans.While():
                 self._while(step)
+            case plans.For():
+                with self.counting(step):
+                    self.steps(step.body)
             case _:
                 raise TypeError(f"{step!r} is not a step")
 
@@ -301,6 +304,9 @@ class PlanWriter(FunctionWriter):
             self.steps(step.then)
         with self.block("else:"):
             self.steps(step.otherwise)
+
+    def counting(self, step: plans.For) -> contextlib.AbstractContextManager[None]:
+        return self.block(f"for {identifier(step.index)} in {self.hold(range)}({to_python(step.count)}):")
 
     def _while(self, step: plans.While) -> None:
         self.steps(step.test)

@@ -33,8 +33,11 @@ def record_decisions(program: Program, decisions: Mapping[tuple[int, ...], Decis
 def choose_graphs(program: Program, context: Context) -> Program:
     """Decides whether the program is captured, before any branch is dissolved."""
     target, options = context
-    flow = (step for step in all_steps(program.steps) if isinstance(step, If | nodes.While))
-    wanted = any(isinstance(step.predicate, View) for step in flow) if options.graphs == "auto" else options.graphs
+    has_flow = any(
+        isinstance(step, nodes.For) or (isinstance(step, If | nodes.While) and isinstance(step.predicate, View))
+        for step in all_steps(program.steps)
+    )
+    wanted = has_flow if options.graphs == "auto" else options.graphs
     # A check of numerics stops after each kernel, which no graph can.
     return replace(program, graphs=bool(wanted) and target.has_device_graphs and not options.check_numerics)
 
@@ -128,7 +131,7 @@ def why_it_needs_the_host(branch: If, context: Context) -> str:
                 return f"{step.origin.text} needs a value on the host"
             case Kernel() if step.may_fail_to_launch:
                 return "a side computes a Python number that may be undefined when it is not taken"
-            case nodes.LoopStep():
+            case nodes.While():
                 return f"{step.origin.text} is a loop, which the host drives"
     return ""
 

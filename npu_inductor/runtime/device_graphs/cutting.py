@@ -82,14 +82,17 @@ class _Cuts:
         self.mentions = Counter(def_use.variables(plan.steps) + def_use.variables_in(plan.outputs))
         self.refused: set[int] = set()  # steps that the device would not capture, by identity
         self.can_capture = True  # until the device refuses to begin a capture
-        loops = [step for step in plans.all_steps(plan.steps) if isinstance(step, plans.While)]
-        self.repeated = {id(step) for step in plans.all_steps(loops)}
-        self.leaving = set(def_use.variables_in(plan.outputs))
-        self.leaving.update(
-            name for step in plan.steps if not self._is_captured(step) for name in _kept_arguments(step)
-        )
-        # A loop's state stays at one address, so that one graph serves each trip of each call.
-        self.leaving -= set(def_use.variables(loops))
+        self._loops = [step for step in plans.all_steps(plan.steps) if isinstance(step, plans.While | plans.For)]
+        self.repeated = {id(step) for step in plans.all_steps(self._loops)}
+
+    @functools.cached_property
+    def leaving(self) -> set[str]:
+        """Finds the tensors that the user's code gets."""
+        plan = self.loaded.plan
+        leaving = set(def_use.variables_in(plan.outputs))
+        leaving.update(name for step in plan.steps if not self._is_captured(step) for name in _kept_arguments(step))
+        # The state of a loop that is cut stays at one address, so that one graph serves each trip of each call.
+        return leaving - set(def_use.variables(itertools.filterfalse(self.fits_graph, self._loops)))
 
     def _is_captured(self, step: plans.Step) -> bool:
         return isinstance(step, plans.Call) and self.fits_graph(step)
@@ -108,6 +111,8 @@ class _Cuts:
         if isinstance(step, plans.If):
             decided = isinstance(step.predicate, plans.Computed) or (step.strategy == "node" and self.has_nodes)
             return decided and all(map(self.fits_graph, step.then + step.otherwise))
+        if isinstance(step, plans.For):
+            return all(map(self.fits_graph, step.body))
         if isinstance(step, plans.Assign):
             return isinstance(step.value, plans.Computed)
         if isinstance(step, plans.Call):
@@ -119,6 +124,7 @@ class _Cuts:
         assigned = {step.symbol for step in plans.all_steps(steps) if isinstance(step, plans.Assign)}
         tensors = [name for name in mentions if name not in made and name not in self.loaded.constants]
         scalars = def_use.symbols([*steps, *(self.layouts[name] for name in tensors)]) - assigned
+        scalars -= {step.index for step in plans.all_steps(steps) if isinstance(step, plans.For)}
         results = [name for name in made if self.mentions[name] > mentions[name]]
         leaving = [name for name in results if name in self.leaving]
         kept = [name for name in results if name not in self.leaving]

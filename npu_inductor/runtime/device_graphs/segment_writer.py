@@ -96,6 +96,10 @@ class _ResultWriter(PlanWriter):
         for step in steps:
             if isinstance(step, plans.Assign | plans.Assert):
                 self.step(step)
+            elif isinstance(step, plans.For):  # what a trip makes dies with it
+                if any(isinstance(inner, plans.Assign | plans.Assert) for inner in plans.all_steps(step.body)):
+                    with self.counting(step):
+                        self._outline(step.body, visit)
             elif not isinstance(step, plans.If):
                 for tensor in def_use.layouts([step]).values():
                     visit(step, tensor)
