@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.device_checks import compile_it, same, spent
+from support.device_checks import compile_it, run, same, spent
 
 import npu_inductor
 from npu_inductor.errors import KernelError
@@ -63,6 +63,7 @@ def test_experts_that_are_gathered():
     decode("qwen3_moe", experts_implementation="batched_mm")
 
 
+@pytest.mark.slow
 def test_sampling_is_one_replay():
     warpers = (
         transformers.TemperatureLogitsWarper(0.7),
@@ -93,3 +94,22 @@ def test_integers_are_counted_as_in_eager():
 
     x = torch.randint(-3, 11, (60,), dtype=torch.int32).npu()
     same(compile_it(histograms, fallback="error")(x), histograms(x))
+
+
+@pytest.mark.slow
+def test_gradients_of_experts():
+    config = transformers.AutoConfig.for_model("mixtral", **CONFIGS["mixtral"])
+    block = transformers.AutoModelForCausalLM.from_config(config).model.layers[0].mlp.npu()
+    x = torch.randn(2, 9, 32).npu().requires_grad_()
+    leaves, seed = (x, *block.parameters()), torch.randn(2, 9, 32).npu() * 100
+    same(*(torch.autograd.grad(f(x), leaves, seed) for f in (compile_it(block, fallback="error"), block)))
+
+
+@pytest.mark.slow
+def test_complex_inputs_and_results_are_replayed():
+    def turned(x, y):
+        return torch.view_as_complex(x) * y.conj(), torch.complex(y.imag, y.real).t(), torch.view_as_complex(x + 1)
+
+    calls = [(torch.randn(3, 4, 2), torch.randn(3, 4, dtype=torch.complex64)) for _ in range(2)]
+    _, report, costs = run(turned, calls, graphs=True)
+    assert not report.fallbacks and all((cost.graph_replays, cost.host_syncs) == (1, 0) for cost in costs)

@@ -31,6 +31,7 @@ takes its jobs in random order, so a row with fewer than all entries is a random
 | `topk` | A library call, so its choice among ties is eager's. |
 | `median`, `isin` | Compiled for rows known to hold at most 64 elements, else eager. |
 | `kthvalue`, `mode` | Eager, which alone defines the choice among ties. |
+| `_grouped_mm` | Rows past the last offset are zero. Offsets that decrease or pass the end raise. |
 | `histc` | Eager for 16-bit floats. |
 | `bincount` | The host reads the size, unless you slice to `minlength` or `torch._check` that it is that. |
 | `logcumsumexp` | Compiled if the scanned dim has a fixed size. |

@@ -74,8 +74,19 @@ def _where(condition: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.T
     return _Parts(*(torch.where(condition, a, b) for a, b in zip(*_promoted(x, y)))).joined()
 
 
-def _polar(size: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
-    return _Parts(size * angle.cos(), size * angle.sin()).joined()
+def _masked_fill(x: torch.Tensor, mask: torch.Tensor, value: _Operand) -> object:
+    if not (x.is_complex() and isinstance(value, int | float | complex)):
+        return NotImplemented
+    return _Parts(*(part.masked_fill(mask, fill) for part, fill in zip(_parts(x), (value.real, value.imag)))).joined()
+
+
+def _complex(real: torch.Tensor, imag: torch.Tensor) -> object:
+    return _Parts(real, imag).joined() if real.dtype == imag.dtype else NotImplemented
+
+
+def _polar(size: torch.Tensor, angle: torch.Tensor) -> object:
+    is_valid = size.dtype == angle.dtype and size.dtype in (torch.float32, torch.float64)
+    return _complex(size * angle.cos(), size * angle.sin()) if is_valid else NotImplemented
 
 
 def _exp(x: _Parts) -> _Parts:
@@ -116,6 +127,13 @@ def _copy_into(destination: torch.Tensor, source: torch.Tensor, non_blocking: bo
     return destination
 
 
+def _number(value: complex, *, dtype: torch.dtype | None = None, **options: Any) -> object:
+    if not (dtype and dtype.is_complex and isinstance(value, int | float | complex)):
+        return NotImplemented
+    parts = (torch.scalar_tensor(part, dtype=dtype.to_real(), **options) for part in (value.real, value.imag))
+    return _Parts(*parts).joined()
+
+
 def _index(x: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:
     """Picks whole pairs, so that each index is checked once."""
     return torch.view_as_complex(aten.index.Tensor(torch.view_as_real(x), indices).contiguous())
@@ -146,7 +164,7 @@ _LINEAR = (
     *(aten.slice_backward, aten.select_backward, aten.zeros, aten.zeros_like, aten.new_zeros),
 )
 _DECOMPOSITIONS: dict[OpOverloadPacket, Decomposition] = {
-    aten.complex: lambda real, imag: _Parts(real, imag).joined(),
+    aten.complex: _complex,
     aten.polar: _polar,
     aten.add: _add,
     aten.sub: functools.partial(_add, sign=-1),
@@ -163,7 +181,9 @@ _DECOMPOSITIONS: dict[OpOverloadPacket, Decomposition] = {
     aten.eq: _equal,
     aten.ne: lambda x, y: ~_equal(x, y),
     aten.where: _where,
+    aten.masked_fill: _masked_fill,
     aten.index: _index,
+    aten.scalar_tensor: _number,
     **dict.fromkeys((aten.clone, aten._to_copy, aten.lift_fresh_copy), _to),
     aten.copy: lambda like, source, non_blocking=False: _converted(source.expand_as(like), like.dtype),
 }

@@ -36,11 +36,14 @@ CASES = {
 @pytest.mark.parametrize(
     "target", ["interpreter", *(pytest.param(target, marks=pytest.mark.slow) for target in TARGETS)]
 )
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "conjugates")) for name in CASES]
+)
 def test_values_and_gradients(name, target):
     check(on_pairs(CASES[name]), randn(3, 4, 2), randn(3, 4, 2), target=target, backward=True, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_complex_inputs_and_results(target):
     def function(x, y):
@@ -50,6 +53,7 @@ def test_complex_inputs_and_results(target):
     check(function, numbers(3, 4), numbers(4, 3).t(), target=target, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_doubles_and_dynamic_sizes():
     calls = [(numbers(n, 5, dtype=torch.complex128), numbers(5)) for n in (3, 8)]
     check(lambda x, y: (x * y).sum(0) + y, *calls[0], more=calls[1:], dynamic=True, graphs=1, rtol=1e-9, atol=1e-9)
@@ -74,6 +78,14 @@ def test_rotary_is_one_kernel(target):
     check(rotary, x, torch.polar(torch.ones(5, 8), angles), target=target, launches=2, backward=True)
 
 
+@pytest.mark.slow
+def test_parts_of_different_types_are_refused():
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match="xpected"):
+        torch.compile(torch.complex, backend="npu_inductor")(randn(3), randn(3).double())
+
+
+@pytest.mark.slow
 def test_other_ops_run_eagerly_between_kernels():
     def function(x):
         return torch.fft.irfft(torch.fft.rfft(x) * 1j), (x * 1j).conj() @ (x.t() + 1j)
@@ -81,6 +93,7 @@ def test_other_ops_run_eagerly_between_kernels():
     check(function, randn(3, 8), backward=True, fallbacks=None)
 
 
+@pytest.mark.slow
 def test_a_conjugated_gradient_and_a_conjugated_input():
     x, y = numbers(6).requires_grad_(), numbers(6)
     torch._dynamo.reset()

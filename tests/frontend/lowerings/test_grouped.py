@@ -43,6 +43,7 @@ def test_all_compile_for_a_gpu():
     triton_checks.assert_compiles_for_sm90(plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_gradients_and_dynamic_sizes(target):
     weights = whole(3, 16, 24)
@@ -74,6 +75,7 @@ def chosen(x, weights, ids):
     return column, torch.baddbmm(x[:, :, :1], x, weights[ids].mT), x[0] @ weights[ids[:1], 8:][0].t()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_gathered_weights_are_not_copied(target):
     x, weights = whole(3, 2, 40, dtype=torch.float32), whole(5, 48, 40, dtype=torch.float32)

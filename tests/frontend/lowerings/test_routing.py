@@ -16,11 +16,17 @@ def target(request):
     return request.param
 
 
+mostly_on_the_host = pytest.mark.parametrize(
+    "target", [pytest.param(t, marks=[pytest.mark.slow] * (t == "ascend")) for t in TARGETS]
+)
+
+
 def compiled(function, target, **options):
     torch._dynamo.reset()
     return compile_for(function, target, {"fallback": "error", **options})
 
 
+@mostly_on_the_host
 def test_long_rows_are_ordered_as_in_eager(target):
     x = (randn(3, 300) * 3).round()
     x[:, ::37] = math.nan
@@ -48,6 +54,7 @@ def test_histograms(target):
     check(histograms, x, randint(-1, 62, (9, 30)).float(), randn(100_003 if target == "host" else 3000), target=target)
 
 
+@pytest.mark.slow
 def test_a_histogram_of_no_finite_range_raises(target):
     with pytest.raises(KernelError, match="not finite"):
         compiled(lambda x: x.histc(4), target)(torch.tensor([1, math.inf]))
@@ -59,6 +66,7 @@ def _promised(ids):
     return counts.cumsum(0)
 
 
+@pytest.mark.slow
 def test_bincount(target):
     ids, weights = randint(7, (50,)), randn(50)
     check(_promised, ids, target=target)
@@ -66,6 +74,7 @@ def test_bincount(target):
     check(lambda ids: ids.bincount(minlength=9) + 1, ids, more=[(ids * 3,)], target=target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [-1, 8])
 def test_bincount_checks_its_values(bad, target):
     with pytest.raises(KernelError, match="negative, or past the size"):
@@ -81,7 +90,7 @@ def test_long_scans_are_shared_among_the_cores(length, dynamic):
     assert "reduce_add" in report.kernels[0].ir and "scan_add" in report.kernels[1].ir
 
 
-@pytest.mark.parametrize("target", [pytest.param(t, marks=[pytest.mark.slow] * (t == "ascend")) for t in TARGETS])
+@mostly_on_the_host
 def test_multinomial_draws_each_category_as_often_as_it_should(target):
     weights, draws = torch.tensor([0, 4.0, 1, 0, 2, 3, 0]), 4000
 
@@ -98,6 +107,7 @@ def test_multinomial_draws_each_category_as_often_as_it_should(target):
         assert (error.abs() <= 4.5 * (wanted * (1 - wanted) / draws).sqrt()).all()
 
 
+@mostly_on_the_host
 def test_multinomial_reports_bad_probabilities(target):
     sample = compiled(lambda p: p.multinomial(1), target)
     for row in ([1, -1.0], [1, math.nan], [1, math.inf], [0, 0.0]):
@@ -105,6 +115,7 @@ def test_multinomial_reports_bad_probabilities(target):
             sample(torch.tensor([[1, 1.0], row]))
 
 
+@pytest.mark.slow
 def test_multinomial_gives_torchs_own_numbers_if_asked():
     p = torch.rand(5, 100)
     torch._dynamo.reset()

@@ -70,8 +70,7 @@ class GroupedTemplate(Template):
 
     def _tiles(self, rows: int) -> Tiles:
         busy = replace(self.kernel, sizes=(self.step.busy_groups, rows, *self.sizes[_N:]))
-        first = matmul.choose_tile([busy], rows, self.step.a.dtype, self.target)
-        return Tiles(first, tuple(matmul.neighbours(first)) if self.autotune else ())
+        return matmul.tiles_for([busy], rows, self.step.a.dtype, self.target, self.autotune)
 
     def render(self, kernels: tuple[Kernel, ...], fragments: Fragments) -> tuple[str, Grid]:
         (kernel,), scope, grouping = kernels, fragments.scope, self.step.grouping

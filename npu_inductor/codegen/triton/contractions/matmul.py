@@ -54,10 +54,7 @@ class MatmulTemplate(Template):
         return [self._tiles(FEW_ROWS)._replace(serves=at_most(rows, FEW_ROWS)), many]
 
     def _tiles(self, rows: int) -> Tiles:
-        first = choose_tile(self._kernels, rows, self.dtype, self.target)
-        dots = max(len(_dots(kernel)) for kernel in self._kernels)
-        fitting = (one for one in neighbours(first) if _operands_fit(one, dots, self.dtype, self.target))
-        return Tiles(first, tuple(one for one in fitting if self.autotune and one[DEPTH] >= _LEAST_DEPTH))
+        return tiles_for(self._kernels, rows, self.dtype, self.target, self.autotune)
 
     def render(self, kernels: tuple[Kernel, ...], fragments: Fragments) -> tuple[str, Grid]:
         scope, predicate = fragments.scope, fragments.predicate(kernels[0])
@@ -163,6 +160,14 @@ def _count(kernel: Kernel, constants: Constants) -> sz.Size:
     *loops, rows, columns = kernel.sizes[: kernel.outer]
     pairs = ((rows, constants[ROWS]), (columns, constants[COLUMNS]))
     return sz.product([*loops, *(sz.apply("floordiv", size + extent - 1, extent) for size, extent in pairs)])
+
+
+def tiles_for(kernels: Sequence[Kernel], rows: int, dtype: torch.dtype, target: TritonTarget, autotune: bool) -> Tiles:
+    """Gives the first tile, and under `autotune` those of its neighbours that fit the chip."""
+    first = choose_tile(kernels, rows, dtype, target)
+    dots = max(len(_dots(kernel)) for kernel in kernels)
+    fitting = (one for one in neighbours(first) if _operands_fit(one, dots, dtype, target))
+    return Tiles(first, tuple(one for one in fitting if autotune and one[DEPTH] >= _LEAST_DEPTH))
 
 
 def choose_tile(kernels: Sequence[Kernel], rows: int, dtype: torch.dtype, target: TritonTarget) -> Constants:
