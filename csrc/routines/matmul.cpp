@@ -41,6 +41,29 @@ inline void split_pairs(f32* to, const Right& from, i64 words, i64 strips) {
   }
 }
 
+// c[strips * 16] = a b, for one fp32 row and a packed bf16 panel that is read once. Strips past the last repeat it.
+NPU_OUTLINE void multiply_row(const f32* a, const Right& b, i64 words, i64 strips, f32* c, bool add) {
+  constexpr i64 kAhead = 32;  // rows of words. Past the end of a strip come those of the next panel.
+  constexpr int kVectors = kPanelStrips * kStripVectors, kSets = kVectors > 4 ? 1 : 2;
+  Floats sums[kSets][kVectors] = {};
+  const char* from[kPanelStrips];
+  NPU_UNROLL for (int s = 0; s < kPanelStrips; ++s) from[s] = shifted(b.data, least(s, strips - 1) * b.strip_bytes);
+  for (i64 k = 0; k < words; ++k) {
+    const i64 ahead = (k + kAhead) * 64 + (k + kAhead < words ? 0 : kPanelStrips * b.strip_bytes - words * 64);
+    const Floats even = splat(a[2 * k]), odd = splat(a[2 * k + 1]);
+    NPU_UNROLL for (int v = 0; v < kVectors; ++v) {
+      if (v % kStripVectors == 0) __builtin_prefetch(from[v / kStripVectors] + ahead, 0, 2);
+      const WordVector pairs = simd::read<WordVector>(from[v / kStripVectors] + k * 64 + v % kStripVectors * W * 4);
+      sums[0][v] = multiply_add(even, Floats{(simd::Reg<f32>)(pairs << 16)}, sums[0][v]);
+      sums[kSets - 1][v] = multiply_add(odd, Floats{(simd::Reg<f32>)(pairs & 0xffff0000u)}, sums[kSets - 1][v]);
+    }
+  }
+  NPU_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const Floats total = kSets > 1 ? sums[0][v] + sums[kSets - 1][v] : sums[0][v];
+    if (v < strips * kStripVectors) store(c + v * W, add ? total + load(c + v * W) : total);
+  }
+}
+
 inline Sink sink_of(const Matmul& p) { return {p.epilogue, p.closure, p.m, p.n, p.touched}; }
 
 class Multiplication {
@@ -51,7 +74,8 @@ class Multiplication {
     // Transposing B costs about as much as folding the sums of k / 8 rows. A narrow B would leave lanes idle.
     const i64 few_rows = kHasPairs && p_.element == Element::kBF16 ? 4 : 12;
     dots_ = b_along_k && p_.k >= W && (p_.m <= least(few_rows, p_.k / 8) || (p_.n <= 4 && p_.a_k == 1));
-    pairs_ = kHasPairs && p_.element == Element::kBF16 && !dots_;
+    streams_ = p_.m == 1 && p_.b_packed && p_.element == Element::kBF16;
+    pairs_ = kHasPairs && p_.element == Element::kBF16 && !dots_ && !streams_;
     a_in_place_ = p_.a_k == 1 && (pairs_ ? p_.k % 2 == 0 : single);
     // With many short rows, the traffic around the product outweighs that of reading B again from the last cache.
     const bool tall = single && p_.b_packed && p_.m >= 512 && p_.k <= 768 && p_.n <= kWidest;
@@ -64,7 +88,7 @@ class Multiplication {
     // Reading an element of B takes as long as several multiply-adds.
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
     i64 most_rows = p_.b_packed ? 256 : 512, most_columns = kPanel, most_depth = pairs_ ? 2 * kDepth : kDepth;
-    if (dots_) {
+    if (dots_ || streams_) {
       most_rows = 16, most_columns = 512, most_depth = 4096;
     } else if (p_.m <= 2 * kTileRows) {
       most_columns = 256;
@@ -91,11 +115,12 @@ class Multiplication {
   const Matmul& p_;
   const i64 size_;
   i64 depth_;  // of one product, in elements
-  bool dots_, pairs_, a_in_place_, b_in_place_, resident_;
+  bool dots_, streams_, pairs_, a_in_place_, b_in_place_, resident_;
 
   void run_share(const Blocks& blocks, i64 begin, i64 end) const {
     const i64 ld = blocks.columns <= kPanel ? blocks.columns : spread_out(blocks.columns);
-    const bool b_is_staged = !dots_ && !(p_.b_packed && (pairs_ || size_ == 4)) && !(b_in_place_ && p_.n % kStrip == 0);
+    const bool reads_packed = p_.b_packed && (streams_ || pairs_ || size_ == 4);
+    const bool b_is_staged = !dots_ && !reads_packed && !(b_in_place_ && p_.n % kStrip == 0);
     const i64 c_words = blocks.rows * ld, b_words = b_is_staged ? round_up(depth_, kStrip) * kPanel : 0;
     const i64 a_words = a_in_place_ ? 0 : spread_out(blocks.rows) * spread_out(depth_);
     Scratch scratch(ctx_, (c_words + b_words + a_words) * 4);
@@ -124,6 +149,11 @@ class Multiplication {
     }
     for (i64 n = block.n0; n < block.n1; n += kPanel) {
       const i64 columns = least(kPanel, block.n1 - n), strips = ceil_div(columns, kStrip);
+      if (streams_) {
+        const f32* row = static_cast<const f32*>(a.data);
+        multiply_row(row, packed(b, k0, n), (depth + 1) / 2, strips, c + n - block.n0, k0 > 0);
+        continue;
+      }
       const Product product{a, right(b, k0, depth, n, columns, b_buffer), c + n - block.n0, ld,
                             pairs_ ? (depth + 1) / 2 : depth, k0 > 0};
       if (!resident_ && p_.m > kTileRows) look_at_next_panel(next, b, block, k0, n, product.depth);

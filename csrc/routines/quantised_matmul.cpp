@@ -109,13 +109,14 @@ NPU_OUTLINE Integers gather_codes(const char* codes, i64 bit, const i64* further
   return out;
 }
 
-// Rounds to the nearest value with fewer bits, ties to even, in two multiply-adds: x * (2^d + 1) loses x's last d bits.
+// Rounds to the nearest value with fewer bits, ties to even, by Veltkamp's split: x * (2^d + 1) loses x's last d bits.
 struct Rounder {
   f32 power;
 
   explicit Rounder(Element to) : power(to == Element::kBF16 ? 0x1p16f : to == Element::kF16 ? 0x1p13f : 0) {}
   NPU_INLINE Floats operator()(Floats x) const {
-    return multiply_add(x, splat(-power), multiply_add(x, splat(power), x));
+    const Floats large = multiply_add(x, splat(power), x);
+    return large + (x - large);
   }
 };
 
@@ -139,7 +140,7 @@ struct Dequantiser {
 
   NPU_INLINE Floats operator()(Floats code, const Roundings& round) const {
     if constexpr (F == Formula::kCode) return code;
-    // The rounder's two factors, each times the scale, are exact.
+    // The same split in two steps, with the scale times 2^16 + 1 and times -2^16. It needs a product of 16 bits.
     if constexpr (F == Formula::kBF16Scale) return multiply_add(code, offset, code * scale);
     if constexpr (F == Formula::kUnrounded) return multiply_add(code, scale, offset);
     if constexpr (F == Formula::kRoundedOnce) return round.sum(multiply_add(code, scale, offset));
@@ -149,28 +150,41 @@ struct Dequantiser {
   }
 };
 
+// The part of the factors that a block needs: `groups` groups of `group` rows from row k on, and columns [n0, n1).
+struct Factors {
+  i64 batch, k, group, groups, n0, n1;
+};
+
 template <class T>
-NPU_INLINE void stage_factor_as(f32* to, const T* from, const Factor& factor, i64 n0, i64 n1) {
-  if (factor.n_group > 1) {
-    for (i64 n = n0; n < n1; ++n) to[n - n0] = get(from + n / factor.n_group * factor.n_stride);
+NPU_OUTLINE void stage_factor_as(f32* to, i64 ld, const T* from, const Factor& factor, const Factors& part) {
+  const i64 n0 = part.n0, n1 = part.n1, stride = factor.n_stride;
+  if (factor.n_group == 1 && factor.k_group == part.group && factor.k_stride == 1 && part.groups >= W / 2) {
+    for (i64 n = n0; n < n1; n += W) {
+      for (i64 g = 0; g < part.groups; g += W) {
+        Vec<Value<T>> square[W];
+        const i64 groups = least(W, part.groups - g);
+        load_transposed(from + n * stride + part.k / part.group + g, stride, least(W, n1 - n), groups, square);
+        for (i64 i = 0; i < groups; ++i) store(to + (g + i) * ld + n - n0, op_cast<f32>(square[i]));
+      }
+    }
     return;
   }
-  for (i64 n = n0; n < n1; n += W) {
-    const Vec<bool> inside = first_lanes(least(W, n1 - n));
-    const auto values = factor.n_stride == 1 ? load(from + n, inside)
-                                             : load_strided(from + n * factor.n_stride, factor.n_stride, inside);
-    store(to + n - n0, op_cast<f32>(values));
+  for (i64 g = 0; g < part.groups; ++g, to += ld) {
+    const T* row = from + (part.k + g * part.group) / factor.k_group * factor.k_stride;
+    for (i64 n = n0; factor.n_group > 1 && n < n1; ++n) to[n - n0] = get(row + n / factor.n_group * stride);
+    for (i64 n = n0; factor.n_group == 1 && n < n1; n += W) {
+      const Vec<bool> inside = first_lanes(least(W, n1 - n));
+      const auto values = stride == 1 ? load(row + n, inside) : load_strided(row + n * stride, stride, inside);
+      store(to + n - n0, op_cast<f32>(values));
+    }
   }
 }
 
-// Writes the factor of row k for columns [n0, n1), as fp32.
-NPU_OUTLINE void stage_factor(f32* to, const Factor& factor, f32 neutral, i64 batch, i64 k, i64 n0, i64 n1) {
-  if (!factor.data) {
-    for (i64 n = n0; n < n1; n += W) store(to + n - n0, splat(neutral));
-    return;
-  }
-  const i64 start = batch * factor.batch + k / factor.k_group * factor.k_stride;
-  const auto stage_from = [&](auto* typed) { stage_factor_as(to, typed + start, factor, n0, n1); };
+// Writes a factor as fp32, with a row for each group.
+NPU_OUTLINE void stage_factor(f32* to, i64 ld, const Factor& factor, const Factors& part) {
+  if (!factor.data) return;
+  const i64 start = part.batch * factor.batch;
+  const auto stage_from = [&](auto* typed) { stage_factor_as(to, ld, typed + start, factor, part); };
   if (factor.element == Element::kI8) stage_from(static_cast<const i8*>(factor.data));
   else if (factor.element == Element::kU8) stage_from(static_cast<const u8*>(factor.data));
   else with_element(factor.element, factor.data, stage_from);
@@ -195,7 +209,7 @@ class QuantisedMultiplication {
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
     const bool few_rows = p_.m <= kFewRows;
     i64 most_columns = 256, most_depth = kDepth / 2;
-    if (along_k_ && few_rows) most_depth = p_.m == 1 ? 32768 : 1024;
+    if (along_k_ && few_rows) most_columns = group_ < p_.k ? kPanel : 256, most_depth = p_.m == 1 ? 32768 : 1024;
     // Rows that lie apart are read fastest a few at a time, in long runs.
     if (!along_k_ && few_rows && row_bytes_ > 128) most_columns = 1024, most_depth = kRowsAhead;
     // The staged factors stay in cache.
@@ -264,21 +278,22 @@ class QuantisedMultiplication {
 
   NPU_OUTLINE void stage_factors(const Slice& s, i64 batch) const {
     const Floats bias = splat(f32(p_.bias - (C == Code::kI4 ? 8 : 0)));
-    f32* zero = s.factors;
-    for (i64 k = s.k0 / group_ * group_; k < s.k1; k += group_, zero += 3 * s.ld) {
-      f32 *const scale = zero + s.ld, *const offset = scale + s.ld;
-      stage_factor(zero, p_.zero, 0, batch, k, s.n0, s.n1);
-      stage_factor(scale, p_.scale, 1, batch, k, s.n0, s.n1);
-      stage_factor(offset, p_.offset, 0, batch, k, s.n0, s.n1);
-      for (i64 n = 0; n < s.n1 - s.n0; n += W) {
-        const Floats own_scale = load(scale + n);
+    const i64 first = s.k0 / group_, ld = s.ld, columns = s.n1 - s.n0;
+    const Factors part{batch, first * group_, group_, ceil_div(s.k1, group_) - first, s.n0, s.n1};
+    stage_factor(s.factors, 3 * ld, p_.zero, part);
+    stage_factor(s.factors + ld, 3 * ld, p_.scale, part);
+    stage_factor(s.factors + 2 * ld, 3 * ld, p_.offset, part);
+    const bool has_zero = p_.zero.data, has_scale = p_.scale.data, has_offset = p_.offset.data;
+    for (i64 g = 0; g < part.groups; ++g) {
+      for (f32 *at = s.factors + 3 * ld * g, *end = at + columns; at < end; at += W) {
+        const Floats zero = (has_zero ? load(at) : Floats{}) - bias, scale = has_scale ? load(at + ld) : splat(1.f);
+        const Floats offset = has_offset ? load(at + 2 * ld) : Floats{};
         if constexpr (F == Formula::kWhole) {
-          store(zero + n, load(zero + n) - bias);
+          store(at, zero), store(at + ld, scale), store(at + 2 * ld, offset);
         } else if constexpr (F == Formula::kBF16Scale) {
-          store(scale + n, own_scale * splat(0x1p16f + 1));
-          store(offset + n, own_scale * splat(-0x1p16f));
+          store(at + ld, scale * splat(0x1p16f + 1)), store(at + 2 * ld, scale * splat(-0x1p16f));
         } else {
-          store(offset + n, multiply_add(bias - load(zero + n), own_scale, load(offset + n)));
+          store(at + ld, scale), store(at + 2 * ld, multiply_add(Floats{} - zero, scale, offset));
         }
       }
     }

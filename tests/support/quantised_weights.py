@@ -70,7 +70,7 @@ SPELLINGS = {
     "zero point": lambda x, w: F.linear(x, (w.uint8.to(x.dtype) - w.zeros[:, 0]) * w.scale[:, None]),
     "zero point that wraps": lambda x, w: F.linear(x, (w.uint8 - w.zeros[:, 0]) * w.scale[:, None]),
     "int8 groups": lambda x, w: F.linear(x, by_group(w.int8, w.scales, w.zeros.to(torch.int8))),
-    "groups of columns": lambda x, w: (x @ w.int8.to(x.dtype).T / 999) @ by_group(w.int8, w.scales),
+    "groups of columns": lambda x, w: F.pad(x, (0, len(w.int8) - x.shape[1])) @ by_group(w.int8, w.scales),
     "nibbles": lambda x, w: F.linear(x, by_group(neighbours(w.nibbles & 15, w.nibbles >> 4), w.scales, 8)),
     "high nibble first": lambda x, w: F.linear(
         x, by_group(neighbours(w.nibbles // 16, w.nibbles % 16), w.scales, w.zeros.to(x.dtype) * 0.06)
