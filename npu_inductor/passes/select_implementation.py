@@ -89,7 +89,8 @@ def why_not_generated(step: Contraction, target: Target) -> str:
 def can_share_launch(parts: Sequence[Matmul], target: Target) -> bool:
     """Tells whether independent generated products can be the parts of one `Matmuls`."""
     alike = all(type(part) is Matmul and (part.a, part.when) == (parts[0].a, parts[0].when) for part in parts)
-    return alike and not target.has_routines
+    # They share one tile. One that suits some ways to split k can overflow the chip with others.
+    return alike and len({part.b.shape[1:-1] for part in parts}) == 1 and not target.has_routines
 
 
 def becomes_call(step: Step, target: Target) -> bool:
