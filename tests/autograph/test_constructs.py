@@ -240,6 +240,18 @@ def test_dynamic_sizes():
     assert len(graphs) == 1
 
 
+def test_an_artifact_with_dynamic_sizes(tmp_path):
+    def function(x):
+        return set_on_one_side(x * 2 if len(x) > 4 else x)
+
+    shapes = ({0: torch.export.Dim("rows", min=2, max=64)},)
+    served = npu_inductor.load(
+        npu_inductor.export(autograph(function), (torch.ones(3, 2),), tmp_path / "f.npuz", shapes)
+    )
+    for x in (torch.ones(3, 2), -torch.ones(4, 2), torch.ones(9, 2)):
+        torch.testing.assert_close(served(x), function(x))
+
+
 class Gate(nn.Module):
     def __init__(self):
         super().__init__()

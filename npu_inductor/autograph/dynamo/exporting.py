@@ -10,6 +10,7 @@ from torch._dynamo import exc
 from torch._higher_order_ops import utils as higher_order
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves
 
 from npu_inductor.autograph.dynamo import calls, tracing
 from npu_inductor.errors import ExportError
@@ -22,9 +23,13 @@ def call(function: Callable[..., object], args: Sequence[object], kwargs: Mappin
         return calls.callee(function)(*args, **kwargs)
 
     whole.__code__ = whole.__code__.replace()  # Dynamo keeps its graphs with the code
+    for tensor in (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)):
+        torch._dynamo.maybe_mark_dynamic(
+            tensor, [dim for dim, size in enumerate(tensor.shape) if not isinstance(size, int)]
+        )
     try:
         with _outside_export() as modes:
-            return torch.compile(whole, backend=_replaying(modes), fullgraph=True)(*args, **kwargs)
+            return torch.compile(whole, backend=_replaying(modes), fullgraph=True, dynamic=False)(*args, **kwargs)
     except (exc.Unsupported, exc.UserError) as error:
         why = tracing.summary(str(error))
     try:

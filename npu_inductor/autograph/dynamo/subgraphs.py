@@ -186,15 +186,23 @@ class Operands:
         return Carrier("", value.dtype, value.device, value.shape, requires_grad=value.requires_grad)
 
 
-def symbolic_size(size: Any, integers: Sequence[fx.Proxy]) -> object:
-    """Computes a size from the integers that are at hand."""
+def symbolic_size(size: Any, at_hand: Sequence[fx.Proxy]) -> Any:
+    """Computes a size from the integers, and the sizes of the tensors, that are at hand."""
     if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
         return int(size)
-    known = {example(held).node.expr: held for held in integers if isinstance(example(held), torch.SymInt)}
     wanted: sympy.Expr = size.node.expr
-    if not wanted.free_symbols <= known.keys():
+    known: dict[sympy.Symbol, fx.Proxy] = {}
+    for held in at_hand:
+        value = example(held)
+        for dim, part in enumerate(value.shape) if torch.is_tensor(value) else [(None, value)]:
+            if isinstance(part, torch.SymInt) and part.node.expr in wanted.free_symbols - known.keys():
+                known[part.node.expr] = found = held if dim is None else held.size(dim)
+                found.node.meta["example_value"] = part
+    if wanted.free_symbols != known.keys():
         raise NotConvertible("a tensor that only some paths make has a size that depends on the data")
-    return sympy_interp(PythonReferenceAnalysis, known, wanted)
+    result = sympy_interp(PythonReferenceAnalysis, known, wanted)
+    result.node.meta["example_value"] = size
+    return result
 
 
 class Builder:
@@ -258,9 +266,6 @@ class Builder:
             return self.call(torch.scalar_tensor, value, dtype=carrier.dtype, device=carrier.device)
         tracer = fx.proxy.GraphAppendingTracer(self.graph)
         sizes = [symbolic_size(size, [fx.Proxy(node, tracer) for node in self.inputs]) for size in carrier.shape]
-        for size, wanted in zip(sizes, carrier.shape):
-            if isinstance(size, fx.Proxy):
-                size.node.meta.setdefault("example_value", wanted)
         shape = [size.node if isinstance(size, fx.Proxy) else size for size in sizes]
         return self.result(carrier, self.call(torch.zeros, shape, dtype=carrier.dtype, device=carrier.device))
 
