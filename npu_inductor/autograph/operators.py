@@ -98,6 +98,11 @@ def lends(owner: object, name: str, value: object) -> bool:
     return is_dynamo_compiling() and intrinsics.lend(owner, name, value)
 
 
+def is_stored(owner: object, key: object, old: object, new: object) -> bool:
+    """Tells whether a traced block need not store what it has updated in place."""
+    return is_dynamo_compiling() and intrinsics.is_stored(owner, key, old, new)
+
+
 def branch(test: object, then: Block, otherwise: Block, names: Names, state: State) -> State:
     if is_traced(test):
         return intrinsics.cond(test, then, otherwise, names, state)

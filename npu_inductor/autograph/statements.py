@@ -142,9 +142,24 @@ class _Function:
                     f"_ag_value = $value\nif not _ag.lends({owner}, {name!r}, _ag_value):\n {owner}.{name} = _ag_value"
                 )
                 return statements(node, text, value=self.expressions.value(node.value))
+            case ast.AugAssign(target=ast.Attribute() | ast.Subscript() as place) if _has_plain_key(place):
+                return self.update(node, place)
         if isinstance(node, ast.AugAssign) and (name := ast.unparse(node.target)) in self.maybe_unset:
             return [*statements(node, f"{name} = _ag.read({name}, {name!r})"), self.expressions.statement(node)]
         return [self.expressions.statement(node)]
+
+    def update(self, node: ast.AugAssign, place: ast.Attribute | ast.Subscript) -> Block:
+        """Splits `self.count += 1`. For a tensor its store changes nothing, but Dynamo takes it for a side effect."""
+        if isinstance(place, ast.Attribute):
+            key, target = expression(node, repr(place.attr)), f"_ag_owner.{place.attr}"
+        else:
+            key, target = self.expressions.value(place.slice), "_ag_owner[_ag_key]"
+        text = f"_ag_owner, _ag_key = $owner, $key\n_ag_old = _ag_value = {target}\n_ag_value += $value\n"
+        text += f"if not _ag.is_stored(_ag_owner, _ag_key, _ag_old, _ag_value):\n {target} = _ag_value"
+        owner, value = self.expressions.value(place.value), self.expressions.value(node.value)
+        block = statements(node, text, owner=owner, key=key, value=value)
+        next(step for step in block if isinstance(step, ast.AugAssign)).op = node.op
+        return block
 
     def jump(self, node: ast.Break | ast.Continue | ast.Return, context: _Context) -> Block:
         if type(node) not in context.flags or (isinstance(node, ast.Return) and not context.functional):
@@ -365,6 +380,10 @@ def _with_rest(node: ast.stmt, rest: Block) -> ast.If | None:
                 setattr(joined, goes_on, [*getattr(node, goes_on), *rest])
                 return joined
     return None
+
+
+def _has_plain_key(place: ast.Attribute | ast.Subscript) -> bool:
+    return isinstance(place, ast.Attribute) or isinstance(place.slice, ast.Name | ast.Constant)
 
 
 def _unbound_by(node: ast.Delete | ast.ExceptHandler) -> Names:

@@ -156,6 +156,14 @@ def cache_updates(x):
 
 
 @case
+def updates_in_containers(x):
+    sums = [torch.zeros(3), torch.ones(3)]
+    if x.sum() > 0:
+        sums[1] -= x
+    return sums
+
+
+@case
 def counter_as_index(x):
     out = torch.zeros(3)
     for i in range((x > 0).sum()):
@@ -242,7 +250,7 @@ def test_dynamic_sizes():
 
 def test_an_artifact_with_dynamic_sizes(tmp_path):
     def function(x):
-        return set_on_one_side(x * 2 if len(x) > 4 else x)
+        return set_on_one_side(torch.cat([x, x * 2]))
 
     shapes = ({0: torch.export.Dim("rows", min=2, max=64)},)
     served = npu_inductor.load(
@@ -256,9 +264,11 @@ class Gate(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.norm, self.__limit = nn.Linear(3, 3), nn.BatchNorm1d(3), 0.0
+        self.register_buffer("taken", torch.tensor(0))
 
     def forward(self, x):
         if x.sum() > self.__limit:
+            self.taken += 1
             x = self.norm(self.linear(x))
         return x
 
@@ -283,6 +293,11 @@ def test_modules():
     assert all(ours is theirs for ours, theirs in zip(converted.parameters(), model.parameters()))
     assert type(model) is nn.Sequential and "forward" not in vars(model) and type(model[1]) is Twice
     assert not converted.eval().training and not model.training
+
+
+def test_a_bound_method():
+    method, x = Gate().eval().forward, torch.ones(2, 3)
+    torch.testing.assert_close(torch.compile(autograph(method), backend="eager", fullgraph=True)(x), method(x))
 
 
 def test_a_module_can_be_copied_and_pickled():

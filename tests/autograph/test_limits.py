@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import json
+import random
 import traceback
 
 import pytest
@@ -36,6 +37,12 @@ def sets_an_attribute(x):
     LOG.append(COUNTER.last)
     COUNTER.last = None
     return x + 1
+
+
+def draws_in_python(x):
+    while x.abs().sum() < 30:
+        x = x * (2 + random.random())
+    return x
 
 
 def dtypes_differ(x):
@@ -96,6 +103,7 @@ exec("def no_source(x):\n    return x + 1 if x.sum() > 0 else x - 1", made := {}
 STAYS_PYTHON = {
     appends: "side effect",
     sets_an_attribute: "side effect",
+    draws_in_python: "random",
     dtypes_differ: "float64",
     tensor_or_number: "Python number",
     updates_an_alias: "updated in place",
@@ -110,6 +118,7 @@ STAYS_PYTHON = {
 
 def outcome(function, x):
     LOG.clear()
+    random.seed(0)
     return function(x), x, list(LOG)
 
 

@@ -40,6 +40,8 @@ def _call(function: Any, /, *args: object, **kwargs: object) -> object:
         return callee(function.func)(*function.args, *args, **{**function.keywords, **kwargs})
     if isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__:
         return _call_module(function, *args, **kwargs)
+    if is_dynamo_compiling() and _is_bound(function):
+        return callee(function.__func__)(function.__self__, *args, **kwargs)
     rewritten = _traced_twin(function) if is_dynamo_compiling() else _twin(function)
     return (callee(function.__call__) if rewritten is None else rewritten)(*args, **kwargs)
 
@@ -114,16 +116,23 @@ def _twin_variable(tx: Translator, function: Variable) -> Variable | None:
     return function.fn and function
 
 
+def _is_bound_variable(tx: Translator, function: Variable) -> bool:
+    """Tells a method that was bound before the trace, which Dynamo takes for a plain object."""
+    return isinstance(function, variables.UserDefinedObjectVariable) and inspect.ismethod(function.value)
+
+
 @intrinsic
 def _is_followed(tx: Translator, function: Variable) -> bool:
     if _is_partial(function):
         return True
+    if _is_bound_variable(tx, function):
+        return _converted(function.value.__func__) is not None
     if type(function) in (variables.UserDefinedObjectVariable, *_MODULES):
         return _is_users(function.python_type())
     return _twin_variable(tx, function) is not None
 
 
 _MODULES = (variables.UnspecializedNNModuleVariable, variables.UnspecializedBuiltinNNModuleVariable)
-_traced_twin = intrinsic(_twin_variable)
+_traced_twin, _is_bound = intrinsic(_twin_variable), intrinsic(_is_bound_variable)
 for _function in (callee, _call, _call_module):
     tracing.skip_code(_function.__code__)

@@ -115,6 +115,17 @@ def lend(tx: Translator, owner: Variable, name: Variable, value: Variable) -> bo
 
 
 @intrinsic
+def is_stored(tx: Translator, owner: Variable, key: Variable, old: Variable, new: Variable) -> bool:
+    if not (tracing.current(tx).entered and isinstance(old, TensorVariable) and isinstance(new, TensorVariable)):
+        return False
+    kind, name = owner.python_type(), key.value if isinstance(key, ConstantVariable) else None
+    has_plain_attributes = kind.__setattr__ in (object.__setattr__, torch.nn.Module.__setattr__)
+    is_attribute = isinstance(name, str) and not (hasattr(kind, name) or hasattr(kind, "__setitem__"))
+    is_plain = kind in (list, dict) or (has_plain_attributes and is_attribute)
+    return is_plain and example(old.as_proxy()) is example(new.as_proxy())
+
+
+@intrinsic
 def may_roll(tx: Translator, trips: Variable) -> bool:
     """Tells whether a `for` over a range is still to be tried as a loop."""
     here = tracing.location(tx)

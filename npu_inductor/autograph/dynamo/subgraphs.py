@@ -84,7 +84,10 @@ def trace(tx: Translator, function: Variable, arguments: Callable[[], Variable])
 
     def run() -> Variable:
         current(tx).loans.append({})
+        before = len(tx.output.random_calls), torch.is_grad_enabled()
         returned = function.call_function(tx, list(arguments().items), {})
+        if before != (len(tx.output.random_calls), torch.is_grad_enabled()):  # Dynamo would do these just once
+            raise NotConvertible("it has a Python side effect: it draws from `random`, or switches gradients")
         for (owner, name), (old, where) in current(tx).loans.pop().items():
             new = realized(owner.var_getattr(tx, name))
             if not (new is old or (type(new) is type(old) is ConstantVariable and repr(new.value) == repr(old.value))):
@@ -130,7 +133,16 @@ def _updates(tracer: Any) -> dict[int, int]:
         if name in _RESHAPING and any(example(node.args[0]) is tensor for tensor in inputs):
             raise NotConvertible(f"it calls {name} on a tensor from outside")
         written |= {storage(example(tensor)) for tensor in _unversioned_writes(node) if tensor}
+    for node in tracer.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and not node.users:
+            if node.meta.get("example_value") is None and not _writes(node.target):
+                raise NotConvertible(f"it calls {node.target} for a side effect")
     return {storage(tensor): version for tensor, version in reversed(before) if storage(tensor) in written}
+
+
+def _writes(op: Any) -> bool:
+    overloads = [op] if isinstance(op, torch._ops.OpOverload) else [getattr(op, name) for name in op.overloads()]
+    return any(overload._schema.is_mutable for overload in overloads)
 
 
 def _unversioned_writes(node: fx.Node) -> Sequence[Any]:
@@ -191,13 +203,15 @@ def symbolic_size(size: Any, at_hand: Sequence[fx.Proxy]) -> Any:
     if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
         return int(size)
     wanted: sympy.Expr = size.node.expr
-    known: dict[sympy.Symbol, fx.Proxy] = {}
+    known: dict[sympy.Expr, fx.Proxy] = {}
     for held in at_hand:
         value = example(held)
         for dim, part in enumerate(value.shape) if torch.is_tensor(value) else [(None, value)]:
-            if isinstance(part, torch.SymInt) and part.node.expr in wanted.free_symbols - known.keys():
+            if isinstance(part, torch.SymInt) and part.node.expr in {wanted, *wanted.free_symbols} - known.keys():
                 known[part.node.expr] = found = held if dim is None else held.size(dim)
                 found.node.meta["example_value"] = part
+    if wanted in known:
+        return known[wanted]
     if wanted.free_symbols != known.keys():
         raise NotConvertible("a tensor that only some paths make has a size that depends on the data")
     result = sympy_interp(PythonReferenceAnalysis, known, wanted)
