@@ -14,9 +14,11 @@ import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", "docs/options.md", "docs/scatter-and-fallbacks.md", "docs/debugging.md", "docs/estimate.md"]
+PAGES = ["README.md", "docs/autograph.md", "docs/options.md", "docs/scatter-and-fallbacks.md", "docs/debugging.md", "docs/estimate.md"]
 PAGES += ["docs/custom-ops.md", "docs/flex-attention.md"]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
+MARKS = {"generation_loop.py": pytest.mark.slow}
 # Each example also holds its own results against eager.
 PRINTS = {
     "chat.py": ["Compiled graphs: 1. Eager ops in them: 0."],
@@ -51,7 +53,7 @@ def run(tmp_path, monkeypatch, capfd):
     return run
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in EXAMPLES])
 def test_example(name, run):
     printed = run(ROOT / "examples" / name)
     assert printed and all(text in printed for text in PRINTS.get(name, ())), printed
