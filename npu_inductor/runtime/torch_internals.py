@@ -107,6 +107,11 @@ def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
 
+def cpu_has(feature: str) -> bool:
+    """Asks for one of the few features that torch 2.9 has a query for."""
+    return getattr(torch.cpu, f"_is_{feature}_supported")()
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     """Counts the tensors on a storage, and one more for its Python object."""
     return torch._C._storage_Use_Count(storage._cdata)

@@ -14,7 +14,14 @@ import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", "docs/autograph.md", "docs/options.md", "docs/scatter-and-fallbacks.md", "docs/debugging.md", "docs/estimate.md"]
+PAGES = [
+    "README.md",
+    "docs/autograph.md",
+    "docs/options.md",
+    "docs/scatter-and-fallbacks.md",
+    "docs/debugging.md",
+    "docs/estimate.md",
+]
 PAGES += ["docs/custom-ops.md", "docs/flex-attention.md"]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))

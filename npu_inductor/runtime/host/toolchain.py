@@ -17,9 +17,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from npu_inductor.cache import store
 from npu_inductor.cache.paths import cache_dir, scratch_folders
 from npu_inductor.errors import BuildError, Error, ToolchainError
+from npu_inductor.runtime import torch_internals
 
 
 class Isa(NamedTuple):
@@ -39,6 +42,15 @@ ISAS = {
     "neon": Isa("aarch64", 4, ()),
     "generic": Isa("", 4, ()),
 }
+_LINUX_NAMES = {"fma3": "fma", **{f"avx512_{part}": f"avx512{part}" for part in ("f", "dq", "bw", "vl")}}
+# What each query of a torch without `get_capabilities` vouches for. None of them tells of avx_vnni.
+_OLDER_QUERIES = {
+    "avx2": _AVX2,
+    "avx512": _AVX512,
+    "avx512_bf16": ("avx512_bf16",),
+    "vnni": ("avx512_vnni",),
+    "amx_tile": ("amx_tile", "amx_bf16", "amx_int8"),
+}
 # No fast-math and no contraction: each operation rounds as it does in eager. Integers wrap.
 FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-pipe", "-w", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
@@ -48,11 +60,16 @@ FLAGS = (
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return frozenset()
-    return frozenset(next((line.partition(":")[2].split() for line in lines if line.startswith("flags")), ()))
+    """Lists the x86 features that the CPU offers this process, as Linux names them.
+
+    torch asks the CPU itself. /proc/cpuinfo and child processes see the real one, where valgrind plays a lesser one.
+    """
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return frozenset(
+            name for query, names in _OLDER_QUERIES.items() if torch_internals.cpu_has(query) for name in names
+        )
+    offered = torch.cpu.get_capabilities()
+    return frozenset(_LINUX_NAMES.get(name, name) for name, present in offered.items() if present is True)
 
 
 def can_run(isa: str) -> bool:
