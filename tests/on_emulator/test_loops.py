@@ -1,6 +1,5 @@
 """Loops stay on the device: unrolled, in a while node, or several predicated trips to a replay."""
 
-import pytest
 import torch
 from support.device_checks import capture, compile_it, cond, run, same, spent, to_npu
 from torch._higher_order_ops.scan import scan as torch_scan
