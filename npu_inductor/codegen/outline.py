@@ -67,8 +67,8 @@ def _kind(step: nodes.Step) -> tuple[str, str]:
             return "library" if step.is_library else "transfer", ""
         case nodes.If(decision=decision):
             return "branch", f"{decision.strategy.value}: {decision.reason}" if decision else "host"
-        case nodes.LoopStep():
-            return "loop", ""
+        case nodes.LoopStep(decision=decision):
+            return "loop", f"{decision.strategy.value}: {decision.reason}" if decision else "host"
         case Contraction():
             return "kernel", step.title
     kernel = _kernels(step)[0]

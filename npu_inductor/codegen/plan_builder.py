@@ -48,6 +48,7 @@ def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.
             if call.reason
         ),
         branches=tuple(map(_branch, program.branches)),
+        loops=tuple(_loops(program.steps)),
         graphs=program.graphs,
         copy_budget=copy_budget(program, target) if program.graphs else None,
         has_nodes=None if target.nodes is Nodes.UNTRIED else target.nodes is Nodes.WORK,
@@ -63,6 +64,12 @@ def make_plan(program: nodes.Program, target: Target, emitter: Emitter) -> plan.
 def _branch(cond: Cond) -> plan.Branch:
     merged = f"; {cond.merged} conds on this predicate are merged" if cond.merged > 1 else ""
     return plan.Branch(cond.decision.strategy.value, cond.decision.reason + merged, cond.location)
+
+
+def _loops(region: nodes.Region) -> Iterator[plan.Loop]:
+    for step in nodes.all_steps(region):
+        if isinstance(step, nodes.LoopStep) and step.decision:
+            yield plan.Loop(step.decision.strategy.value, step.decision.reason, step.origin.location)
 
 
 def argument(value: object) -> Any:

@@ -185,6 +185,8 @@ class If(Switch):
 class LoopStep(Structured):
     """Runs its regions any number of times. They update its state in place."""
 
+    decision: Decision | None
+
 
 @dataclass(frozen=True, eq=False)
 class While(LoopStep):
@@ -199,6 +201,7 @@ class While(LoopStep):
     origin: Origin
     history: tuple[tuple[View, Buffer], ...] = ()
     trips: Symbol | None = None
+    decision: Decision | None = None
 
     @cached_property
     def regions(self) -> tuple[Region, ...]:
@@ -233,6 +236,7 @@ class For(LoopStep):
     body: Region
     origin: Origin
     results: tuple[Buffer, ...] = ()
+    decision: Decision | None = None
     is_generated = True
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Names how a branch runs, and why, for the passes that decide it and for the report."""
+"""Names how a branch or a loop runs, and why, for the passes that decide it and for the report."""
 
 import enum
 from typing import NamedTuple
@@ -7,7 +7,9 @@ from typing import NamedTuple
 class Strategy(enum.Enum):
     HOST = "host"  # the host evaluates the predicate, or the cond is gone
     KERNEL = "kernel"  # generated code reads the predicate
-    NODE = "node"  # each side is a conditional node of a device graph
+    NODE = "node"  # each side is a conditional node of a device graph, or the loop is a while node
+    PREDICATED = "predicated"  # a replay makes several trips of a loop, and those past its end have no effect
+    UNROLLED = "unrolled"  # a device graph holds every trip of a counted loop
 
 
 class InCapture(enum.Enum):
@@ -44,6 +46,12 @@ class Why(enum.Enum):
     PREDICATED = Strategy.KERNEL, "its sides are generated kernels, which load the predicate and run or skip"
     NODES = Strategy.NODE, "each side is captured into a conditional node"
     NODES_IF_CAPTURED = Strategy.NODE, _GRAPHS_OFF
+    # Loops
+    NATIVE_LOOP = Strategy.HOST, "on the host it is a native loop, with no sync"
+    PYTHON_LOOP = Strategy.HOST, "{}, so Python runs the loop"
+    COUNTED_BY_HOST = Strategy.HOST, "{}, so the host starts each trip"
+    SYNC_A_TRIP = Strategy.HOST, "{}, so the host reads the condition after each trip"
+    UNROLLED = Strategy.UNROLLED, "its trips are counted, so the device graph holds them all"
 
     def __init__(self, strategy: Strategy, text: str) -> None:
         self.strategy, self.text = strategy, text

@@ -12,6 +12,7 @@ from npu_inductor.plan.debug_info import (
     EntryKind,
     Fallback,
     LibraryCall,
+    Loop,
     Tally,
     all_entries,
 )

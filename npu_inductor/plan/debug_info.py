@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from npu_inductor.plan.codec import Tagged
 from npu_inductor.plan.reasons import Reason, ReasonName
-from npu_inductor.plan.steps import Strategy
+from npu_inductor.plan.steps import LoopStrategy, Strategy
 
 EntryKind = Annotated[str, Literal["kernel", "library", "eager", "transfer", "branch", "loop"]]
 # A library call whose op begins so is a user's own Triton kernel.
@@ -34,6 +34,13 @@ class Fallback(Tagged, tag="Fallback"):
 @dataclass(frozen=True)
 class Branch(Tagged, tag="Branch"):
     strategy: Strategy
+    reason: str
+    location: str
+
+
+@dataclass(frozen=True)
+class Loop(Tagged, tag="Loop"):
+    strategy: LoopStrategy
     reason: str
     location: str
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from npu_inductor.plan.codec import Tagged
-from npu_inductor.plan.debug_info import Branch, Comparison, Entry, Fallback, LibraryCall
+from npu_inductor.plan.debug_info import Branch, Comparison, Entry, Fallback, LibraryCall, Loop
 from npu_inductor.plan.steps import Binding, Region, Tensor, Variable
 
 FORMAT_VERSION = 2
@@ -69,6 +69,7 @@ class Plan(Tagged, tag="Plan"):
     lines: dict[str, str] = field(default_factory=dict)  # the user's code at each location
     eager_launches: int = 0  # the traced ops that compute something
     costs: Comparison | None = None
+    loops: tuple[Loop, ...] = ()
 
     @property
     def is_native(self) -> bool:

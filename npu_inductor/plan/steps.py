@@ -15,6 +15,7 @@ PYTHON_CALL = "python.call"
 WAIT = "_c10d_functional.wait_tensor.default"
 # The codec refuses any other string.
 Strategy = Annotated[str, typing.Literal["host", "kernel", "node"]]
+LoopStrategy = Annotated[str, typing.Literal["host", "kernel", "node", "predicated", "unrolled"]]
 InCapture = Annotated[str, typing.Literal["", "node", "both"]]
 BindingSource = Annotated[str, typing.Literal["size", "stride", "storage_offset"]]
 LiteralKind = Annotated[str, typing.Literal["dtype", "device", "layout", "memory_format", "complex", "op"]]

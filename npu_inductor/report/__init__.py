@@ -1,4 +1,4 @@
-"""What was built: kernels, library calls, eager ops and branches, and where Dynamo broke the graph."""
+"""What was built: kernels, library calls, eager ops, branches and loops, and where Dynamo broke the graph."""
 
 import collections
 import dataclasses
@@ -67,6 +67,10 @@ class Report:
         return [branch for plan in self.plans for branch in plan.branches]
 
     @property
+    def loops(self) -> list[plans.Loop]:
+        return [loop for plan in self.plans for loop in plan.loops]
+
+    @property
     def launches_before(self) -> int:
         """Counts the traced ops that compute something. Both sides of a branch count, and a loop's body counts once."""
         return sum(plan.eager_launches for plan in self.plans)
@@ -98,6 +102,7 @@ class Report:
             "user_kernels": [dataclasses.asdict(call) for call in self.user_kernels],
             "fallbacks": [dataclasses.asdict(fallback) for fallback in self.fallbacks],
             "branches": [dataclasses.asdict(branch) for branch in self.branches],
+            "loops": [dataclasses.asdict(loop) for loop in self.loops],
             "graph_breaks": [dataclasses.asdict(found) for found in self.graph_breaks],
         }
 
@@ -152,7 +157,8 @@ class Report:
         if estimate := self.estimate:
             heading.append(f"estimate: {estimate.headline}")
         lines = [*heading, *self._kernel_lines(), *self._user_kernel_lines(), self._library_line()]
-        lines += [*self._eager_lines(), *self._branch_lines(), *self._graph_break_lines()]
+        lines += [*self._eager_lines(), *_strategy_lines("branches", self.branches)]
+        lines += [*(_strategy_lines("loops", self.loops) if self.loops else ()), *self._graph_break_lines()]
         return _printable(lines)
 
     __repr__ = __str__
@@ -191,19 +197,20 @@ class Report:
             ]
             yield from _first(lines, _LINES_SHOWN, "    ")
 
-    def _branch_lines(self) -> Iterator[str]:
-        yield f"branches: {len(self.branches) or 'none'}"
-        lines = [
-            f"  {_times(times)}{branch.strategy}{_at(branch.location)}{f': {branch.reason}' if branch.reason else ''}"
-            for branch, times in collections.Counter(self.branches).most_common()
-        ]
-        yield from _first(lines, _KERNELS_SHOWN, "  ")
-
     def _graph_break_lines(self) -> Iterator[str]:
         if self.graph_breaks:
             yield f"graph breaks: {len(self.graph_breaks)}"
             lines = [f"  {short(found.location)}: {found.text}" for found in self.graph_breaks]
             yield from _first(lines, _KERNELS_SHOWN, "  ")
+
+
+def _strategy_lines(title: str, decided: Sequence[plans.Branch | plans.Loop]) -> Iterator[str]:
+    yield f"{title}: {len(decided) or 'none'}"
+    lines = [
+        f"  {_times(times)}{each.strategy}{_at(each.location)}{f': {each.reason}' if each.reason else ''}"
+        for each, times in collections.Counter(decided).most_common()
+    ]
+    yield from _first(lines, _KERNELS_SHOWN, "  ")
 
 
 def _printable(lines: Iterable[str]) -> str:

@@ -116,3 +116,14 @@ def test_threads_record_apart():
 def test_a_host_plan_with_no_kernels_is_not_taken_for_tritons():
     report = npu_inductor.explain(lambda x: torch.linalg.qr(x).Q, torch.ones(3, 3))
     assert (report.kernels, report.targets) == ([], ["host"])
+
+
+def test_a_loop_has_a_strategy_and_a_reason():
+    def halve(x):
+        return torch.while_loop(lambda y: y.sum() > 1, lambda y: (y / 2,), (x,))
+
+    report = npu_inductor.explain(halve, torch.ones(4))
+    (loop,) = report.loops
+    assert (loop.strategy, loop.reason) == ("host", "on the host it is a native loop, with no sync")
+    assert "test_report.py:" in loop.location and report.to_dict()["loops"] == [vars(loop)]
+    assert "loops: 1\n  host at " in str(report) and "<h2>Loops</h2>" in report.to_html()
