@@ -4,6 +4,7 @@ from npu_inductor.codegen.cpp.weight_packing import pack_weights
 from npu_inductor.codegen.triton import passes as triton
 from npu_inductor.codegen.triton.contractions.autotune import time_against_library
 from npu_inductor.codegen.triton.contractions.schedule import schedule_contractions
+from npu_inductor.codegen.triton.loop_kernels.selection import loops_into_kernels
 from npu_inductor.ir.nodes import If, Program, all_steps
 from npu_inductor.passes import Pass
 from npu_inductor.passes.align_matmuls import align_matmuls
@@ -36,6 +37,7 @@ from npu_inductor.passes.fusion import (
 )
 from npu_inductor.passes.in_place import reuse_intermediates, update_in_place
 from npu_inductor.passes.key_spans import find_key_spans
+from npu_inductor.passes.loops import copies, distribution, one_core
 from npu_inductor.passes.overlap_collectives import has_collectives, overlap_collectives
 from npu_inductor.passes.quantisation.products import fuse_dequantisation, reads_integers
 from npu_inductor.passes.select_implementation import drop_unused_statistics, select_implementations
@@ -46,6 +48,10 @@ def _if_it_branches(*passes: Pass) -> list[Pass]:
         return any(isinstance(step, If) for step in all_steps(program.steps))
 
     return [each._replace(applies=branches) for each in passes]
+
+
+def _if_it_loops(*passes: Pass) -> list[Pass]:
+    return [each._replace(applies=one_core.has_loops) for each in passes]
 
 
 # Tracing is wrong about some results that nothing reads, so this one is not optional.
@@ -74,6 +80,7 @@ PORTABLE = [
     Pass("fold_constants", fold_constants),
     Pass("concatenate_weights", products.concatenate_weights),
     Pass("gather_updates", foreach.gather_updates),
+    *_if_it_loops(Pass("propagate_copies", copies.propagate_copies), _DCE),
     *_INLINE,
     Pass("read_grouped_heads", grouped_heads.read_grouped_heads),
     _DCE,
@@ -81,6 +88,7 @@ PORTABLE = [
     Pass("reuse_intermediates", reuse_intermediates),
     Pass("fuse_concatenations", concatenations.fuse_concatenations),
     Pass("hoist_invariants", loop_invariants.hoist_invariants),
+    *_if_it_loops(Pass("reduce_products", one_core.reduce_products), *_VERTICAL_FUSION),
     Pass("split_products", products.split_products),
     Pass("fuse_biases", biases.fuse_biases),
     Pass("drop_unused_statistics", drop_unused_statistics, optional=False),
@@ -91,7 +99,9 @@ PORTABLE = [
     *_HORIZONTAL_FUSION,
     *_if_it_branches(Pass("absorb_neighbours", hoist_sink.absorb_neighbours), *_VERTICAL_FUSION, *_HORIZONTAL_FUSION),
     *_if_it_branches(Pass("merge_sides", if_convert.merge_sides)),
+    *_if_it_loops(Pass("distribute_loops", distribution.distribute_loops), *_VERTICAL_FUSION),
     Pass("share_updates", foreach.share_updates),
+    *_if_it_loops(Pass("loops_into_kernels", loops_into_kernels)),
     *_if_it_branches(Pass("choose_strategies", strategy.choose_strategies, optional=False)),
     Pass("choose_loop_strategies", loop_strategy.choose_loop_strategies, optional=False),
     *_if_it_branches(Pass("fuse_negations", strategy.fuse_negations)),

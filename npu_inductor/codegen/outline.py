@@ -69,6 +69,8 @@ def _kind(step: nodes.Step) -> tuple[str, str]:
             return "branch", f"{decision.strategy.value}: {decision.reason}" if decision else "host"
         case nodes.LoopStep(decision=decision):
             return "loop", f"{decision.strategy.value}: {decision.reason}" if decision else "host"
+        case nodes.LoopKernel():
+            return "kernel", "a whole loop, on one core" if step.on_one_core else "all trips of a recurrence"
         case Contraction():
             return "kernel", step.title
     kernel = _kernels(step)[0]

@@ -68,7 +68,11 @@ def _branch(cond: Cond) -> plan.Branch:
 
 def _loops(region: nodes.Region) -> Iterator[plan.Loop]:
     for step in nodes.all_steps(region):
-        if isinstance(step, nodes.LoopStep) and step.decision:
+        if isinstance(step, nodes.LoopKernel):
+            why = Why.ONE_CORE if step.on_one_core else Why.RECURRENCE
+            inside = (inner for inner in nodes.all_steps((step.loop,)) if isinstance(inner, nodes.LoopStep))
+            yield from (plan.Loop(why.strategy.value, why.text, loop.origin.location) for loop in inside)
+        elif isinstance(step, nodes.LoopStep) and step.decision:
             yield plan.Loop(step.decision.strategy.value, step.decision.reason, step.origin.location)
 
 

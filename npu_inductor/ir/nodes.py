@@ -15,6 +15,7 @@ from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.sizes import Scalar, Size, Symbol
 from npu_inductor.ir.steps import Effect, Origin, Region, Resource, Resources, Step, all_steps, resources, union
 from npu_inductor.ir.strategies import Cond, Decision
+from npu_inductor.ir.values import Value
 from npu_inductor.plan.reasons import Reason
 from npu_inductor.plan.steps import PYTHON_CALL
 
@@ -253,6 +254,37 @@ class For(LoopStep):
     @cached_property
     def own_writes(self) -> Resources:
         return frozenset([self.index, *self.results])
+
+
+@dataclass(frozen=True, eq=False)
+class LoopKernel(Step):
+    """Runs a whole loop in one launch, unless `when` fails. To passes it is one step, with no regions.
+
+    One core runs it all, or else it is a recurrence, whose outer points the cores share.
+    """
+
+    loop: While | For
+    on_one_core: bool
+    fresh: tuple[Buffer, ...]  # those that get their first values inside it
+    when: Value | None = None
+    is_generated = True
+
+    @cached_property
+    def reads(self) -> Resources:
+        indices = {made for made in self.loop.writes if isinstance(made, Symbol)}
+        return self.loop.reads.difference(self.fresh, indices) | Kernel((), 0, (), when=self.when).reads
+
+    @cached_property
+    def writes(self) -> Resources:
+        return frozenset(made for made in self.loop.writes if isinstance(made, Buffer))
+
+    @cached_property
+    def origins(self) -> tuple[Origin, ...]:
+        return tuple(dict.fromkeys(origin for step in all_steps((self.loop,)) for origin in step.origins))
+
+    @cached_property
+    def forms(self) -> tuple[tuple[str, Step], ...]:
+        return tuple(("in the loop", step) for step in all_steps((self.loop,)) if isinstance(step, Kernel))
 
 
 class ReferenceValue(NamedTuple):

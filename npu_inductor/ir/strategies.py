@@ -47,6 +47,8 @@ class Why(enum.Enum):
     NODES = Strategy.NODE, "each side is captured into a conditional node"
     NODES_IF_CAPTURED = Strategy.NODE, _GRAPHS_OFF
     # Loops
+    ONE_CORE = Strategy.KERNEL, "it fits one core, so it is one kernel with the loop inside"
+    RECURRENCE = Strategy.KERNEL, "its elements are independent, so each core takes its own through all the trips"
     NATIVE_LOOP = Strategy.HOST, "on the host it is a native loop, with no sync"
     PYTHON_LOOP = Strategy.HOST, "{}, so Python runs the loop"
     COUNTED_BY_HOST = Strategy.HOST, "{}, so the host starts each trip"

@@ -16,6 +16,7 @@ from npu_inductor.ir.strategies import Strategy
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
 from npu_inductor.passes.control_flow.float_arguments import read_floats_from_memory
+from npu_inductor.passes.loops.one_core import one_core_us
 from npu_inductor.plan.copies import NEGLIGIBLE_BYTES, OUT_VARIANTS
 from npu_inductor.plan.def_use import leaves
 from npu_inductor.targets.base import Nodes, Target
@@ -146,11 +147,19 @@ class _Walk:
                 return self.region(step.test) + self.reading(step.predicate) + self.region(step.body)
             case nodes.For():
                 return self.region(step.body) * sizes.hint(step.count)
+            case nodes.LoopKernel():
+                return [self.loop_kernel(step)]
             case nodes.Assert():
                 return []
         moved, flops = _generated(step)
         kernels = self.launches(step)
         return [Work(Kind.KERNEL, own or moved // len(kernels), flops // len(kernels), self.graphs) for own in kernels]
+
+    def loop_kernel(self, step: nodes.LoopKernel) -> Work:
+        launched = _Walk(self.target, False, lambda inner: (0,)).step(step.loop)
+        moved = self.launches(step)[0] or sum(piece.bytes for piece in launched)
+        least_us = one_core_us((step.loop,), self.target) if step.on_one_core else 0.0
+        return Work(Kind.KERNEL, moved, replayed=self.graphs, least_us=least_us)
 
     def reading(self, value: object) -> list[Work]:
         return [_SYNC] if isinstance(value, View) and value.buffer.device == self.target.device else []

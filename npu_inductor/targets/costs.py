@@ -29,6 +29,7 @@ class Work(NamedTuple):
     bytes: int = 0
     flops: int = 0  # of a matmul, a convolution or attention; other arithmetic hides behind its memory traffic
     replayed: bool = False  # it is in a device graph, and costs the host nothing
+    least_us: float = 0.0  # what it takes however fast memory is, as where one core does it all
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Costs:
     def device_us(self, work: Work) -> float:
         if work.kind in (Kind.KERNEL, Kind.OP):
             streaming = max(work.bytes / self.bytes_per_s, work.flops / self.flops_per_s) * 1e6
-            return (self.matmul_us if work.flops else self.kernel_us) + streaming
+            return (self.matmul_us if work.flops else self.kernel_us) + max(streaming, work.least_us)
         return self.node_us if work.kind is Kind.NODE else 0.0
 
     def time_us(self, program: Iterable[Work]) -> float:

@@ -7,10 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.harness import check
+from support.loop_programs import cond, scan, selective_scan
 from torch._higher_order_ops import map as map_module
 from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op
-from torch._higher_order_ops.scan import scan as torch_scan
-from torch.utils import _pytree as pytree
 
 import npu_inductor
 from npu_inductor import plan as plans
@@ -19,34 +18,10 @@ switch = getattr(torch._higher_order_ops, "switch", None)
 torch_map = getattr(map_module, "map", map_module)
 
 
-def scan(body, state, xs, reverse=False):
-    if torch.compiler.is_compiling():
-        return torch_scan(body, state, xs, reverse=reverse)
-    order, history = slice(None, None, -1 if reverse else 1), []
-    for k in range(len(pytree.tree_leaves(xs)[0]))[order]:
-        state, result = body(state, pytree.tree_map(lambda x, k=k: x[k], xs))
-        history.append(result)
-    return state, pytree.tree_map(lambda *rows: torch.stack(rows), *history[order])
-
-
 def map_rows(body, xs, *extra):
     if torch.compiler.is_compiling():
         return torch_map(body, xs, *extra)
     return torch.stack([body(row, *extra) for row in xs])
-
-
-def cond(predicate, then, otherwise, *operands):
-    if torch.compiler.is_compiling():
-        return torch.cond(predicate, then, otherwise, operands)
-    return then(*operands) if predicate else otherwise(*operands)
-
-
-def selective_scan(decay, drive, readout, start):
-    def trip(h, rows):
-        h = rows[0].exp() * h + rows[1]
-        return h.clone(), (h * rows[2]).sum(-1)
-
-    return scan(trip, start, (decay, drive, readout))
 
 
 def recurrent(x, w):

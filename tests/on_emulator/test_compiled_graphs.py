@@ -207,7 +207,7 @@ def loop(x, w, index, limit):
 
 def test_a_loop_replays_its_body_with_one_sync_a_trip(stack):
     x, w, index = torch.rand(3, 3), torch.rand(3, 3), torch.tensor([2, 0, 1])
-    compiled, _, costs = run(loop, [(x, w, index, torch.tensor(trips)) for trips in (5, 0, 2)])
+    compiled, _, costs = run(loop, [(x, w, index, torch.tensor(trips)) for trips in (5, 0, 2)], matmul="library")
     if stack.has_nodes:
         assert [(cost.graph_replays, cost.host_syncs) for cost in costs] == [(6, 6), (1, 1), (3, 3)]
     with pytest.raises(CaptureError, match=r"the while_loop at .*\.py:\d+ cannot be captured"):

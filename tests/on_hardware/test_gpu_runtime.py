@@ -126,7 +126,7 @@ def test_a_loop_replays_its_body_and_cannot_be_captured_whole():
 
         return while_loop(lambda count, y: count < limit, body, (limit * 0, x))
 
-    compiled = compile_it(loop)
+    compiled = compile_it(loop, matmul="library")
     for trips in (5, 0, 2, 5):
         args = randn(3, 3), randn(3, 3), flag(trips)
         assert_close(compiled(*args), loop(*args), rtol=1e-4, atol=1e-4)

@@ -18,6 +18,7 @@ from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.steps import union
+from npu_inductor.passes.loops.trips import is_recurrence
 from npu_inductor.runtime.host import toolchain
 from npu_inductor.targets.base import Target
 from npu_inductor.targets.host import HostTarget
@@ -82,10 +83,11 @@ class CppEmitter(Emitter):
     def _region(self, steps: nodes.Region, size: Scalars, called: dict[str, None]) -> list[str]:
         lines = []
         for step in steps:
-            if isinstance(step, Kernel | Contraction):
-                name, text = self._define(step)
+            loop = step if isinstance(step, nodes.For) and is_recurrence(step) else None
+            if isinstance(work := loop.body[0] if loop else step, Kernel | Contraction):
+                name, text = self._define(work, loop)
                 called[name] = None
-                self.names[step] = [name]
+                self.names[work] = [name]
                 lines.append(f"NPU_RUN({name}, {', '.join(text.arguments(size))});")
                 continue
             if isinstance(step, nodes.For):
@@ -103,10 +105,10 @@ class CppEmitter(Emitter):
             lines.append(templates.render(template, holds=holds, regions=regions).rstrip())
         return lines
 
-    def _define(self, step: Kernel | Contraction) -> tuple[str, Statements]:
-        """Registers a step's kernel. Returns its name, and the writer that knows its arguments."""
+    def _define(self, step: Kernel | Contraction, loop: nodes.For | None) -> tuple[str, Statements]:
+        """Registers a step's kernel, which also makes the trips of `loop`. Returns its name and its writer."""
         if isinstance(step, Kernel):
-            writer: Scheme | CallWriter = Scheme(step, self.target.lanes, self.fault_code)
+            writer: Scheme | CallWriter = Scheme(step, self.target.lanes, self.fault_code, loop)
         else:
             routine = routine_of(step)
             self._routines[routine.file, routine.instance] = None

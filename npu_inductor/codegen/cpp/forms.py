@@ -51,6 +51,7 @@ class OuterLoops(NamedTuple):
     last: AxisLoop | None
     share_last: Condition
     threads: str | None
+    trips: str | None  # of a recurrence
     empty: str  # holds when there is nothing to do
     non_temporal: str | None  # the arguments that decide on non-temporal stores at the call
 

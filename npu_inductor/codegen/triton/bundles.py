@@ -9,14 +9,14 @@ from npu_inductor.codegen.emitter import NAME
 from npu_inductor.codegen.triton import tuning
 from npu_inductor.codegen.triton.expressions import ExpressionWriter
 from npu_inductor.codegen.triton.loops import LoopSchedule
-from npu_inductor.codegen.triton.passes.bundles import Bundle, Member
+from npu_inductor.codegen.triton.passes.bundles import Bundle
 from npu_inductor.codegen.triton.scope import Scope
 from npu_inductor.ir.values import Fault
 from npu_inductor.plan.triton_abi import FAULT, WARPS
 from npu_inductor.targets.triton import TritonTarget
 
 
-class _PartScope(Scope):
+class PartScope(Scope):
     """The scope of a kernel that another calls. It is told which tile is this program's first."""
 
     name, first_tile, is_called = "PART_NAME", "first", True
@@ -32,28 +32,23 @@ class _Call(NamedTuple):
     arguments: list[str]
 
 
-class BundleWriter:
-    """Holds the scope of the kernel that is launched. Its tiles may shrink, since any number of programs serves."""
+class Caller:
+    """Holds the scope of a kernel that is launched, and that calls others as functions."""
 
     name, is_called = NAME, False
 
-    def __init__(self, bundle: Bundle, target: TritonTarget, fault_code: Callable[[Fault], int]) -> None:
-        self.target, self.fault_code = target, fault_code
-        kernels = [member.variant.kernel for member in bundle.members]
-        most = max(tuning.max_programs(kernel, target) for kernel in kernels)
-        self.programs = min(most, sum(member.programs for member in bundle.members))
-        self.checks = any(kernel.checks for kernel in kernels)
-        self.uses_libdevice = False
+    def __init__(self, target: TritonTarget) -> None:
+        self.target = target
+        self.checks = self.uses_libdevice = False
         self.helpers: dict[str, str] = {}
-        self.constants: dict[str, int] = {}
+        self._tiles: dict[str, int] = {}
         self._functions: dict[tuple[str, tuple[int, ...]], str] = {}
         self._given: dict[tuple[plan.Variable | plan.Computed, str], str] = {}
         self._warps = self.bytes_moved = self.buffer_bytes = 0
-        self._calls, start = list[_Call](), 0
-        for member in bundle.members:
-            self._calls.append(self._call(member, start))
-            start = (start + member.programs) % self.programs
-        self.constants |= {WARPS: self._warps} if self._warps else {}
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return self._tiles | ({WARPS: self._warps} if self._warps else {})
 
     @property
     def arguments(self) -> list[plan.Variable | plan.Computed]:
@@ -67,25 +62,46 @@ class BundleWriter:
     def parameters(self) -> list[str]:
         return [*self.signature, *(f"{name}: tl.constexpr" for name in self.constants)]
 
-    def render(self) -> str:
-        functions = [text.replace(_PartScope.name, name) for (text, _), name in self._functions.items()]
-        return templates.render("triton/bundle.py.j2", scope=self, functions=functions, calls=self._calls)
+    @property
+    def functions(self) -> list[str]:
+        return [text.replace(PartScope.name, name) for (text, _), name in self._functions.items()]
 
-    def _call(self, member: Member, start: int) -> _Call:
-        variant = member.variant
-        assert variant.tiling is not None
-        scope = _PartScope(variant.kernel, variant.tiling, self.target, variant.index_type)
-        loops = LoopSchedule(ExpressionWriter(scope, self.fault_code, variant.atomic))
-        text = loops.render()
+    def given(self, argument: plan.Variable | plan.Computed, kind: str) -> str:
+        """Returns the parameter that carries an argument of the launch."""
+        return self._given.setdefault((argument, kind), f"arg{len(self._given)}")
+
+    def part(self, loops: LoopSchedule) -> tuple[str, list[str]]:
+        """Writes a kernel's function, and returns its name and the arguments that follow its first tile."""
+        scope, text = loops.scope, loops.render()
         self.bytes_moved += loops.bytes_moved()
-        self.buffer_bytes = max(self.buffer_bytes, variant.tiling.buffer_bytes)  # the parts use the same room in turn
+        self.buffer_bytes = max(self.buffer_bytes, scope.tiling.buffer_bytes)  # the parts use the same room in turn
+        self.checks |= scope.kernel.checks
         self.uses_libdevice |= scope.uses_libdevice
         self.helpers |= scope.helpers
         tiles = {name: extent for name, extent in scope.constants.items() if name != WARPS}
         self._warps = max(self._warps, scope.constants.get(WARPS, 0))
         function = self._functions.setdefault((text, tuple(tiles.values())), f"part{len(self._functions)}")
         constants = {f"{function.upper()}_{name}": extent for name, extent in tiles.items()}
-        self.constants |= constants
-        typed = zip(scope.arguments, scope.signature.values())
-        names = [self._given.setdefault(pair, f"arg{len(self._given)}") for pair in typed]
-        return _Call(function, start, [*names, *[FAULT] * variant.kernel.checks, *constants])
+        self._tiles |= constants
+        names = map(self.given, scope.arguments, scope.signature.values())
+        return function, [*names, *[FAULT] * scope.kernel.checks, *constants]
+
+
+class BundleWriter(Caller):
+    """Its tiles may shrink, since any number of programs serves."""
+
+    def __init__(self, bundle: Bundle, target: TritonTarget, fault_code: Callable[[Fault], int]) -> None:
+        super().__init__(target)
+        most = max(tuning.max_programs(member.variant.kernel, target) for member in bundle.members)
+        self.programs = min(most, sum(member.programs for member in bundle.members))
+        self._calls, start = list[_Call](), 0
+        for member in bundle.members:
+            variant = member.variant
+            assert variant.tiling is not None
+            scope = PartScope(variant.kernel, variant.tiling, target, variant.index_type)
+            function, arguments = self.part(LoopSchedule(ExpressionWriter(scope, fault_code, variant.atomic)))
+            self._calls.append(_Call(function, start, arguments))
+            start = (start + member.programs) % self.programs
+
+    def render(self) -> str:
+        return templates.render("triton/bundle.py.j2", scope=self, functions=self.functions, calls=self._calls)

@@ -1,5 +1,7 @@
 """Turns each `Dispatch` and each `Templated` contraction into Triton source and the plan's steps that launch it."""
 
+from collections.abc import Mapping
+
 from npu_inductor import plan
 from npu_inductor.codegen.emitter import Emitter
 from npu_inductor.codegen.plan_builder import layout
@@ -8,6 +10,10 @@ from npu_inductor.codegen.triton.bundles import BundleWriter
 from npu_inductor.codegen.triton.contractions.fragments import Fragments, SharedScope
 from npu_inductor.codegen.triton.contractions.template import Templated
 from npu_inductor.codegen.triton.expressions import ExpressionWriter
+from npu_inductor.codegen.triton.loop_kernels.one_program import LoopWriter
+from npu_inductor.codegen.triton.loop_kernels.parts import TripScope, writer_in_loop
+from npu_inductor.codegen.triton.loop_kernels.recurrence import TRIP, RecurrenceSchedule, as_carried
+from npu_inductor.codegen.triton.loop_kernels.selection import tiled
 from npu_inductor.codegen.triton.loops import LoopSchedule
 from npu_inductor.codegen.triton.passes.bundles import Bundle
 from npu_inductor.codegen.triton.passes.variants import Dispatch, KernelVariant
@@ -15,13 +21,16 @@ from npu_inductor.codegen.triton.scope import Scope
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.buffers import Buffer
 from npu_inductor.ir.kernel import Kernel
-from npu_inductor.ir.steps import Region, Step
+from npu_inductor.ir.nodes import For, LoopKernel
+from npu_inductor.ir.steps import Region, Step, buffers_in
+from npu_inductor.passes.extents import all_of
 from npu_inductor.plan.triton_abi import WARPS
 from npu_inductor.targets.base import Target
 from npu_inductor.targets.triton import TritonTarget
 
 # Longer than any estimated time, so that a variant with an estimate has more merit than one with plain True.
 _NEVER = 1e30
+_Form = tuple[str, plan.Computed, list[plan.Variable | plan.Computed]]  # a kernel's name, merit and arguments
 
 
 class TritonEmitter(Emitter):
@@ -32,7 +41,7 @@ class TritonEmitter(Emitter):
 
     def takes(self, step: Step) -> bool:
         # The passes leave only kernels that store nothing.
-        return isinstance(step, Dispatch | Bundle | Templated | Kernel)
+        return isinstance(step, Dispatch | Bundle | Templated | LoopKernel | Kernel)
 
     def emit(self, steps: Region, private: frozenset[Buffer]) -> list[plan.Step]:
         emitted: list[plan.Step] = []
@@ -43,6 +52,9 @@ class TritonEmitter(Emitter):
                 emitted.append(self._bundle(step))
             elif isinstance(step, Templated):
                 emitted.append(self._contraction(step))
+            elif isinstance(step, LoopKernel):
+                own = buffers_in(private)
+                emitted += [*map(layout, own), self._loop(step), *(plan.Free((buffer.name,)) for buffer in own)]
         return emitted
 
     def finish(self) -> dict[str, object]:
@@ -86,6 +98,54 @@ class TritonEmitter(Emitter):
         for member in step.members:
             del self.names[member.dispatch]
         return plan.If(plan.Computed(sz.to_plain(step.serves)), (launch,), apart)
+
+    def _loop(self, step: LoopKernel) -> plan.Launch:
+        variants = tiled(step, self.target)
+        if step.on_one_core:
+            # Should the first variants not serve, or not fit, then the last do.
+            ends = ({kernel: own[end] for kernel, own in variants.items()} for end in (0, -1))
+            forms = [self._on_one_core(step, chosen) for chosen in ends]
+        else:
+            forms = [self._recurrence(step, variant) for own in variants.values() for variant in own]
+        by_name = {name: (merit, arguments) for name, merit, arguments in forms}
+        first, *others = by_name
+        self.names[step] = [first]
+        args = (arg for merit, own in by_name.values() for arg in ([merit, *own] if others else own))
+        return plan.Launch(first, tuple(args), tuple(others))
+
+    def _on_one_core(self, step: LoopKernel, variants: Mapping[Step, KernelVariant]) -> _Form:
+        writer = LoopWriter(step, variants, self.target, self.fault_code, follows_checks=bool(self.faults))
+        name = self.register(
+            step,
+            writer.render(),
+            "#",
+            signature=writer.signature,
+            constants=writer.constants,
+            grid=((1, 1),),
+            max_programs=1,
+            buffer_bytes=writer.buffer_bytes,
+            bytes_moved=writer.bytes_moved,
+        )
+        return name, plan.Computed(sz.to_plain(all_of(one.serves for one in variants.values()))), writer.arguments
+
+    def _recurrence(self, step: LoopKernel, variant: KernelVariant) -> _Form:
+        assert isinstance(step.loop, For)
+        scope = TripScope(as_carried(variant, step.when), self.target, {step.loop.index: TRIP})
+        loops = RecurrenceSchedule(writer_in_loop(scope, self.fault_code, step.writes), step.loop)
+        grid, text = loops.grid(), loops.render()
+        name = self.register(
+            step,
+            text,
+            "#",
+            signature=scope.signature,
+            constants=scope.constants,
+            grid=grid,
+            max_programs=tuning.max_programs(scope.kernel, self.target),
+            tile=tuple(scope.tiling.extents.values()),
+            buffer_bytes=scope.tiling.buffer_bytes,
+            bytes_moved=loops.bytes_moved(),
+        )
+        return name, _merit(variant), scope.arguments
 
     def _contraction(self, step: Templated) -> plan.Launch:
         names, args = [], list[plan.Variable | plan.Computed]()

@@ -10,6 +10,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
+from npu_inductor.frontend import higher_order_ops
 from npu_inductor.frontend.decompositions import rng_ops
 from npu_inductor.frontend.dynamo import torch_api
 from npu_inductor.frontend.lower import host_floats, tensors
@@ -30,6 +31,8 @@ def partition(joint: fx.GraphModule, inputs: object, **settings: Any) -> tuple[f
         if node.target is aten._conj.default:  # saved, it would be a view that kernels cannot read
             for each in (node, *(user for user in node.users if user.target is aten.clone.default)):
                 _recompute(each)
+        if node.target is aten.flip.default and all(higher_order_ops.find(user.target) for user in node.users):
+            _recompute(node)  # a loop reads its rows from the end at no cost
         if rng_ops.draws(node.target, node.args, node.kwargs):
             if "recompute" in node.meta:
                 _save(node)

@@ -1,15 +1,17 @@
 """Lowers torch's control flow, in all the forms in which it arrives, to `Switch`, `If`, `While` and `For`."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from npu_inductor.frontend.dynamo import torch_api
-from npu_inductor.frontend.higher_order_ops import COUNTED_LOOPS, HigherOrderOp
-from npu_inductor.frontend.lower import tensors
+from npu_inductor.frontend.higher_order_ops import COUNTED_LOOPS, HigherOrderOp, find
+from npu_inductor.frontend.lower import tensors, views
 from npu_inductor.frontend.lower.builder import Builder, Layout
 from npu_inductor.frontend.lower.dispatch import Dispatcher
 from npu_inductor.frontend.lower.symbols import SymbolScope
@@ -18,6 +20,9 @@ from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import Opaque, View
 from npu_inductor.ir.values import where
 from npu_inductor.plan.reasons import Reason
+
+_LONG_SCAN = 256  # trips, which take longer than the launches that chunks add
+_LANES_PER_CORE = 64
 
 
 class Subgraphs(Protocol):
@@ -173,7 +178,8 @@ def scan(
     state = [_storage(b, _layout(value)) for value in start]
     stacks = [None if part is None else _storage(b, tensors.layout(g.scope, part)) for part in traced[len(state) :]]
     # Where only kernels read the state, the first trip takes it from where it is, which spares a launch.
-    selects = sizes.known_le(1, count) and all(map(b.is_usable, start)) and not _has_calls(body)
+    feeds_call = any(map(_feeds_call, body.graph.find_nodes(op="placeholder")[: len(state)]))
+    selects = sizes.known_le(1, count) and all(map(b.is_usable, start)) and not feeds_call
     for held, value in zip(state, start if not selects else ()):
         _assign(b, held, value)
 
@@ -195,29 +201,73 @@ def scan(
     return (*state, *stacks)
 
 
-def _has_calls(module: GraphModule) -> bool:
-    return any(node.op == "get_attr" or str(node.target) in DESCRIPTIONS for node in module.graph.nodes)
+def _feeds_call(node: Node) -> bool:
+    """Tells whether a contraction or control flow reads a value, or a view of it."""
+    for user in node.users:
+        is_view = views.may_be_view(user.target) or "_copy." in str(user.target)
+        if find(user.target) or str(user.target) in DESCRIPTIONS or (is_view and _feeds_call(user)):
+            return True
+    return False
 
 
 def associative_scan(
     g: Subgraphs, traced: Any, combiner: GraphModule, xs: Sequence[View], extra: Sequence[object]
 ) -> object:
-    """Lowers a scan whose trips may be regrouped, row by row."""
+    """Lowers a scan whose trips may be regrouped.
+
+    Rows too small to fill the cores go in chunks, side by side: each chunk is reduced, their totals are scanned, and
+    each is then scanned from the total of those before it. The first row, and what is left over, are in no chunk.
+    """
     b, origin, count = g.b, g.b.origin, xs[0].shape[0]
-    index = b.symbol(int, 0, sizes.bounds(count)[1] - 2, hint=0)
     stacks = [_storage(b, tensors.layout(g.scope, part)) for part in traced]
     state = [b.like(stack.select(0, 0)) for stack in stacks]
-    for stack, held, x in zip(stacks, state, xs):
-        _assign(b, stack.select(0, 0), x.select(0, 0))
-        _assign(b, held, x.select(0, 0))
-    with b.region() as steps:
-        updates = g.inline(combiner, [*state, *(x.select(0, index + 1) for x in xs), *extra])
+
+    @contextlib.contextmanager
+    def trips(count: sizes.Size, results: Sequence[View] = ()) -> Iterator[sizes.Symbol]:
+        index = b.symbol(int, 0, max(sizes.bounds(count)[1] - 1, 0), hint=0)
+        with b.region() as steps:
+            yield index
+        b.steps.append(nodes.For(index, sizes.normal(count), tuple(steps), origin, tuple(v.buffer for v in results)))
+
+    def rows(whole: Sequence[View], position: sizes.Size) -> list[View]:
+        return [view.select(0, position) for view in whole]
+
+    def combine(held: Sequence[View], others: Sequence[View], copies: Sequence[View] = ()) -> None:
+        updates = g.inline(combiner, [*held, *others, *extra])
         b.origin = origin
-        for stack, row in zip(stacks, updates):
-            _assign(b, stack.select(0, index + 1), row)
-        _update(b, state, updates)
-    b.steps.append(nodes.For(index, sizes.normal(count - 1), tuple(steps), origin))
+        assign(copies, updates)
+        _update(b, held, updates)
+
+    def assign(destinations: Sequence[View], values: Sequence[object]) -> None:
+        for destination, value in zip(destinations, values):
+            _assign(b, destination, value)
+
+    assign([*rows(stacks, 0), *state], rows(xs, 0) * 2)
+    done: sizes.Size = 1
+    if length := _chunk_length(b, xs):
+        chunks = sizes.apply("floordiv", count - 1, length)
+        totals, starts = ([b.new(held.dtype, (chunks, *held.shape)) for held in state] for _ in range(2))
+        with trips(chunks, totals) as chunk:
+            assign(rows(totals, chunk), rows(xs, 1 + chunk * length))
+        with trips(length - 1) as step, trips(chunks) as chunk:
+            combine(rows(totals, chunk), rows(xs, 2 + chunk * length + step))
+        with trips(chunks, starts) as chunk:
+            assign(rows(starts, chunk), state)
+            combine(state, rows(totals, chunk))
+        with trips(length) as step, trips(chunks) as chunk:
+            position = 1 + chunk * length + step
+            combine(rows(starts, chunk), rows(xs, position), rows(stacks, position))
+        done = sizes.normal(1 + chunks * length)
+    with trips(count - done) as step:
+        combine(state, rows(xs, done + step), rows(stacks, done + step))
     return tuple(stacks)
+
+
+def _chunk_length(b: Builder, xs: Sequence[View]) -> int | None:
+    """Gives the rows in a chunk, which is about the root of their count, or None if the scan is best left whole."""
+    count, width = sizes.hint(xs[0].shape[0]), max(sizes.hint(sizes.product(x.shape[1:])) for x in xs)
+    is_serial = b.target.launch_bound and count >= _LONG_SCAN and width < b.target.cores * _LANES_PER_CORE
+    return math.isqrt(count) if is_serial and all(map(b.is_usable, xs)) and not b.options.check_numerics else None
 
 
 def takes(op: HigherOrderOp, args: Sequence[Any], traced: object) -> bool:

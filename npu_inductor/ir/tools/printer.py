@@ -75,6 +75,10 @@ def _region(region: nodes.Region) -> list[str]:
 
 def _step(step: nodes.Step) -> list[str]:
     match step:
+        case nodes.LoopKernel():
+            flags = ", ".join(load.access.buffer.name for load in Kernel((), 0, (), when=step.when).loads)
+            how = " on one core" * step.on_one_core + f", predicated on {flags}" * bool(flags)
+            return [f"in one launch{how}:", *_indent(_step(step.loop))]
         case nodes.Step(forms=forms) if forms:
             return [line for caption, form in forms for line in (f"{caption}:", *_indent(_step(form)))]
         case Kernel():

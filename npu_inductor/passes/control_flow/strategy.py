@@ -140,7 +140,7 @@ def _predicated(region: Region, predicate: View, holds: bool) -> Region:
     """Sets every kernel and generated contraction to run only if the predicate has this value."""
 
     def guard(step: Step) -> Step:
-        if not isinstance(step, Kernel | Contraction):
+        if not isinstance(step, Kernel | Contraction | nodes.LoopKernel):
             return step
         rank = step.rank if isinstance(step, Kernel) else 0
         value = Load(Access(predicate.buffer, predicate.dtype, Index.constant(predicate.offset, rank)))

@@ -11,17 +11,24 @@ from npu_inductor.codegen.cpp.schedules import pointwise, reductions
 from npu_inductor.codegen.cpp.schedules.nest import NestBuilder, vector_axis
 from npu_inductor.codegen.cpp.statements import Statements
 from npu_inductor.ir.kernel import Kernel
+from npu_inductor.ir.nodes import For
 from npu_inductor.ir.values import Fault
 
 
 class Scheme:
-    """Schedules one kernel. After `form`, `text` knows its parameters."""
+    """Schedules one kernel. After `form`, `text` knows its parameters.
 
-    def __init__(self, kernel: Kernel, lanes: int, fault_code: Callable[[Fault], int]) -> None:
+    With `loop`, a recurrence of this kernel, each thread takes its share through all the trips.
+    """
+
+    def __init__(self, kernel: Kernel, lanes: int, fault_code: Callable[[Fault], int], loop: For | None = None) -> None:
         self.text, self.lanes = Statements(kernel, vector_axis(kernel, lanes), fault_code), lanes
+        self.trips = loop.count if loop else None
+        if loop:
+            self.text.size.indices[loop.index] = "trip"
 
     def form(self) -> Form:
-        kernel, builder = self.text.kernel, NestBuilder(self.text, self.lanes)
+        kernel, builder = self.text.kernel, NestBuilder(self.text, self.lanes, self.trips)
         if kernel.scatters:
             return pointwise.scatter(builder)
         if not kernel.inner_axes:

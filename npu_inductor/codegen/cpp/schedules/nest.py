@@ -13,6 +13,8 @@ from npu_inductor.passes.extents import ample, within_bounds
 
 # Work, in points times instructions, that earns a thread: a few microseconds, which is what waking one costs.
 _GRAIN = 200_000
+# Points that a thread must have in each trip of a recurrence, so that few cache lines of the state are shared.
+_LEAST_STATE = 512
 # With fewer rows than this, threads share each row instead.
 FEW_ROWS = 16
 # A step with more arithmetic than this is a long chain. One far longer has work enough to overlap within itself.
@@ -63,8 +65,8 @@ def vector_axis(kernel: Kernel, lanes: int) -> int | None:
 class NestBuilder:
     """Builds the loops around the statements that `text` writes, for vectors of `lanes` elements."""
 
-    def __init__(self, text: Statements, lanes: int) -> None:
-        self.text, self.lanes = text, lanes
+    def __init__(self, text: Statements, lanes: int, trips: sizes.Size | None = None) -> None:
+        self.text, self.lanes, self.trips = text, lanes, trips
         self.kernel, self.axis = text.kernel, text.vector_axis
         self.extents = [ample(size) for size in self.kernel.sizes]
 
@@ -98,6 +100,16 @@ class NestBuilder:
             return str(points // per_thread) if points >= 2 * per_thread else None
         return f"{self.text.size(points)} / {per_thread}"
 
+    def outer_threads(self) -> str | None:
+        """Tells how many threads the outer loops are worth. They start once for all the trips of a recurrence."""
+        if self.trips is None:
+            return self.threads()
+        points = sizes.product(self.kernel.sizes)
+        if sizes.known_le(points, 2 * _LEAST_STATE - 1):
+            return None
+        work = f"i64({self.text.size(points)}) * {self.text.size(self.trips)} / {self.points_per_thread()}"
+        return f"least({work}, {self.text.size(points)} / {_LEAST_STATE})"
+
     def loop(self, axis: int) -> AxisLoop:
         size = self.kernel.sizes[axis]
         return AxisLoop(f"i{axis}", "0", self.text.size(size), ragged=sizes.divide(size, self.lanes) is None)
@@ -114,7 +126,8 @@ class NestBuilder:
             coordinates=text.coordinates(rows),
             last=None if last is None else self.loop(last),
             share_last=share_last,
-            threads=self.threads(),
+            threads=self.outer_threads(),
+            trips=None if self.trips is None else text.size(self.trips),
             empty=" || ".join(f"{text.size(size)} <= 0" for size in may_be_zero),
             non_temporal=self._mark_non_temporal() if non_temporal else None,
         )

@@ -1,0 +1,1 @@
+"""Kernels with a loop inside: which loops become one, and their source."""
