@@ -22,7 +22,7 @@ from npu_inductor.frontend.eager_work import eager_work
 from npu_inductor.frontend.higher_order_ops import all_nodes
 from npu_inductor.frontend.lower import extern_calls, graph
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.nodes import Call, CallKind, Program, Switch
+from npu_inductor.ir.nodes import Call, CallKind, Program, Switch, While
 from npu_inductor.ir.steps import Origin, all_steps
 from npu_inductor.options import Options, suggest
 from npu_inductor.passes import Context, Pass
@@ -112,7 +112,9 @@ def _lower(module: fx.GraphModule, target: Target, options: Options, frozen: Fro
     program = replace(program, static_inputs=tuple(static))
     steps = list(all_steps(program.steps))
     # Trying conditional nodes captures a graph, so it is done only where a choice can depend on them.
-    if any(isinstance(step, Switch) and isinstance(step.selector, View) for step in steps):
+    if any(isinstance(step, While) and isinstance(step.predicate, View) for step in steps):
+        target = selection.with_nodes_tried(target, loops=True)
+    elif any(isinstance(step, Switch) and isinstance(step.selector, View) for step in steps):
         if options.branches == "node" or any(becomes_call(step, target) for step in steps):
             target = selection.with_nodes_tried(target)
     return program, Context(target, options)

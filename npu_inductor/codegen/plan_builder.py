@@ -179,7 +179,9 @@ class _Planner:
         if not (emitted or group[0].regions):
             return set()
         local = {used for used, count in uses.items() if count == self.uses[used]}
-        if not emitted:  # a counted loop's results last from trip to trip
+        if not emitted:  # a counted loop's results last from trip to trip, as does another's predicate
+            if isinstance(group[0], nodes.While):
+                return local - nodes.resources(group[0].predicate)
             return local - group[0].own_writes if isinstance(group[0], nodes.For) else local
         return {used for used in local if not self._is_freed_early(used)} if region is self.top else local
 
@@ -220,7 +222,10 @@ class _Planner:
                 test, body = (self.region(inner, set(existing)) for inner in step.regions)
                 history = tuple((argument(view), layout(buffer)) for view, buffer in step.history)
                 trips = step.trips and step.trips.name
-                return [plan.While(test, _scalar(step.predicate), body, history, trips, location)]
+                decision = step.decision or Decision(Why.OPTION)
+                way = (decision.strategy.value, decision.reason, decision.in_capture.value)
+                skips = decision.why is Why.PREDICATED_TRIPS
+                return [plan.While(test, _scalar(step.predicate), body, history, trips, location, *way, skips)]
             case nodes.For():
                 body = self.region(step.body, set(existing))
                 return [plan.For(step.index.name, sizes.to_plain(step.count), body, location)]

@@ -17,12 +17,15 @@ def install(
     cann_version: str | None = None,
     conditional_nodes: bool | None = None,
     torch_npu: str | None = None,
+    while_nodes: bool = False,
 ) -> None:
     """Gives this process the device "npu" and a stand-in for `torch_npu`. Call it again to change the machine.
 
     `torch_npu` is the release to play: "2.9.0", "2.10.0.post4", or "2.12" to "2.14". It sets the default CANN. Graphs
     have conditional nodes from torch_npu 2.12 and CANN 9.1.0, unless `conditional_nodes` says otherwise.
+    No release binds CANN's while node yet: `while_nodes` adds it, with the calls that `torch.cuda` has for one.
     """
     from npu_inductor.emulator import installation  # It imports Dynamo, which takes seconds.
 
-    installation.install(soc, cann_version, conditional_nodes, DEFAULT_TORCH_NPU if torch_npu is None else torch_npu)
+    release = DEFAULT_TORCH_NPU if torch_npu is None else torch_npu
+    installation.install(soc, cann_version, conditional_nodes, release, while_nodes)

@@ -33,8 +33,10 @@ _libraries: list[torch.library.Library] = []  # A registration lasts as long as 
 _vendor_libraries: dict[stacks.Stack, VendorLibrary] = {}  # That of the stack being played.
 
 
-def install(soc: str, cann_version: str | None, conditional_nodes: bool | None, torch_npu: str) -> None:
-    wanted = machine.describe(soc, cann_version, conditional_nodes, torch_npu)
+def install(
+    soc: str, cann_version: str | None, conditional_nodes: bool | None, torch_npu: str, while_nodes: bool
+) -> None:
+    wanted = machine.describe(soc, cann_version, conditional_nodes, torch_npu, while_nodes)
     with _lock:
         if _libraries:
             if wanted != machine.current():

@@ -1,6 +1,6 @@
 """Lists the work that eager PyTorch does for a traced graph, for the target's cost model.
 
-The dearer side of each branch counts, and one trip of each `while_loop`.
+The dearer side of each branch counts, and of each `while_loop` as many trips as one of our replays makes.
 """
 
 import torch
@@ -9,6 +9,7 @@ from torch import fx
 from npu_inductor.frontend import higher_order_ops
 from npu_inductor.frontend.dynamo import torch_api
 from npu_inductor.frontend.higher_order_ops import HigherOrderOp
+from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.targets.costs import Costs, Extent, Kind, Work, op_work
 
 aten = torch.ops.aten
@@ -37,7 +38,9 @@ def _work(node: fx.Node, costs: Costs) -> list[Work]:
             rows = _extent(_tensors(node.args[-2])[0]).shape[0]
             stacks = _tensors(node)[len(_tensors(node.args[1])) if control_flow is HigherOrderOp.SCAN else 0 :]
             return regions[0] * rows + [Work(Kind.OP, 2 * _extent(stack).bytes) for stack in stacks]
-        return regions[0] + [_SYNC] + regions[1] if control_flow in higher_order_ops.LOOPS else regions[0]
+        if control_flow in higher_order_ops.LOOPS:
+            return [*regions[0], _SYNC] + [*regions[1], *regions[0], _SYNC] * TRIPS_PER_REPLAY
+        return regions[0]
     if op is aten._local_scalar_dense.default:
         return [_SYNC for tensor in _tensors(node.args) if tensor.dtype != torch.float64 or not tensor.is_cpu]
     if not isinstance(op, torch_api.OpOverload | torch_api.HigherOrderOperator) or _is_write_back(node):

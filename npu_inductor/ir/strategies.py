@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+from npu_inductor.plan.steps import TRIPS_PER_REPLAY
+
 
 class Strategy(enum.Enum):
     HOST = "host"  # the host evaluates the predicate, or the cond is gone
@@ -21,6 +23,7 @@ class InCapture(enum.Enum):
 
 
 _SYNC = "so the host must read the predicate"
+_TRIPS = f"a replay makes {TRIPS_PER_REPLAY} trips for one sync"
 _GRAPHS_OFF = "graphs is off, so it is a node only in your own capture"
 
 
@@ -53,6 +56,9 @@ class Why(enum.Enum):
     PYTHON_LOOP = Strategy.HOST, "{}, so Python runs the loop"
     COUNTED_BY_HOST = Strategy.HOST, "{}, so the host starts each trip"
     SYNC_A_TRIP = Strategy.HOST, "{}, so the host reads the condition after each trip"
+    WHILE_NODE = Strategy.NODE, "it is captured into a while node"
+    TRIPS_IN_NODES = Strategy.PREDICATED, f"{_TRIPS}, each in a conditional node"
+    PREDICATED_TRIPS = Strategy.PREDICATED, f"{_TRIPS}, and their kernels load the condition and run or skip"
     UNROLLED = Strategy.UNROLLED, "its trips are counted, so the device graph holds them all"
 
     def __init__(self, strategy: Strategy, text: str) -> None:

@@ -1,6 +1,6 @@
 """Lists the work of one call of a program, for the target's cost model, and captures a program that is launch-bound.
 
-The dearer side of each branch counts, and one trip of each `While`.
+The dearer side of each branch counts, and of each `While` the trips of one replay.
 """
 
 import itertools
@@ -12,13 +12,14 @@ from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import Contraction
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.steps import Region, Resource, Step, all_steps, buffers_in
-from npu_inductor.ir.strategies import Strategy
+from npu_inductor.ir.strategies import Strategy, Why
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
 from npu_inductor.passes.control_flow.float_arguments import read_floats_from_memory
 from npu_inductor.passes.loops.one_core import one_core_us
 from npu_inductor.plan.copies import NEGLIGIBLE_BYTES, OUT_VARIANTS
 from npu_inductor.plan.def_use import leaves
+from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.targets.base import Nodes, Target
 from npu_inductor.targets.costs import Extent, Kind, Work, op_work
 
@@ -144,7 +145,7 @@ class _Walk:
                     return [Work(Kind.NODE, replayed=self.graphs)] * 2 + dearer
                 return self.reading(step.selector) + dearer
             case nodes.While():
-                return self.region(step.test) + self.reading(step.predicate) + self.region(step.body)
+                return self.loop(step)
             case nodes.For():
                 return self.region(step.body) * sizes.hint(step.count)
             case nodes.LoopKernel():
@@ -160,6 +161,17 @@ class _Walk:
         moved = self.launches(step)[0] or sum(piece.bytes for piece in launched)
         least_us = one_core_us((step.loop,), self.target) if step.on_one_core else 0.0
         return Work(Kind.KERNEL, moved, replayed=self.graphs, least_us=least_us)
+
+    def loop(self, loop: nodes.While) -> list[Work]:
+        test, why = self.region(loop.test), loop.decision.why if loop.decision and self.graphs else None
+        trip, node = self.region(loop.body) + test, [Work(Kind.NODE, replayed=True)]
+        if why is Why.WHILE_NODE:
+            return test + (node + trip) * TRIPS_PER_REPLAY
+        if why in (Why.TRIPS_IN_NODES, Why.PREDICATED_TRIPS):
+            trips = (node + trip if why is Why.TRIPS_IN_NODES else trip) * TRIPS_PER_REPLAY
+            return [*test, Work(Kind.REPLAY, replayed=True), *trips, _SYNC]
+        read = self.reading(loop.predicate)
+        return test + read + (trip + read) * TRIPS_PER_REPLAY
 
     def reading(self, value: object) -> list[Work]:
         return [_SYNC] if isinstance(value, View) and value.buffer.device == self.target.device else []

@@ -13,6 +13,8 @@ from npu_inductor.plan.reasons import Reason, ReasonName
 PYTHON_CALL = "python.call"
 # The op that waits for a collective. From its start until then, the operands and the result are in flight.
 WAIT = "_c10d_functional.wait_tensor.default"
+# Of a loop with the strategy "predicated". The estimate counts as many for any `While`.
+TRIPS_PER_REPLAY = 8
 # The codec refuses any other string.
 Strategy = Annotated[str, typing.Literal["host", "kernel", "node"]]
 LoopStrategy = Annotated[str, typing.Literal["host", "kernel", "node", "predicated", "unrolled"]]
@@ -170,7 +172,8 @@ class If(Tagged, tag="If"):
 class While(Tagged, tag="While"):
     """Runs `test`, and then `body` and `test` for as long as the predicate holds.
 
-    Each `history` tensor stacks its view after every trip, or before the first if there is none.
+    Each `history` tensor stacks its view after every trip, or before the first if there is none. The `strategy` is
+    what a device graph should try first, and `in_capture` is "node" if a while node can hold it.
     """
 
     test: "Region"
@@ -179,6 +182,10 @@ class While(Tagged, tag="While"):
     history: tuple[tuple[Variable | Strided, Tensor], ...] = ()
     trips: str | None = None
     location: str = ""
+    strategy: LoopStrategy = "host"
+    reason: str = ""
+    in_capture: InCapture = ""
+    is_predicated: bool = False  # its kernels are, so a trip past the end has no effect
 
     @property
     def regions(self) -> tuple["Region", ...]:

@@ -39,6 +39,7 @@ class Target:
     launch_bound: bool = True
     has_device_graphs: bool = True
     nodes: Nodes = Nodes.UNTRIED
+    has_while_nodes: bool = False  # they are tried with the others
     has_routines: bool = False  # of our own, for matmul, convolution and attention
     has_bf16_tiles: bool = False  # a matrix unit, such as AMX, which the library uses and our routines do not
     # The library's convolutions work channels last, and add a bias in a pass of its own.

@@ -32,12 +32,16 @@ def choose(name: str, devices: Iterable[torch.device], soc: str | None, cann_ver
     return host.describe() if name == "host" else cuda.describe(device)
 
 
-def with_nodes_tried(target: Target) -> Target:
-    """Completes a description by trying conditional nodes on the device."""
+def with_nodes_tried(target: Target, loops: bool = False) -> Target:
+    """Completes a description by trying conditional nodes on the device, and with `loops` a while node."""
     if not target.has_device_graphs:
         return target
     work = capture.probe_nodes(target.device)
     if work is None:  # there is no device to ask, or it is capturing already
         work = not isinstance(target, ascend.AscendTarget) or target.cann_at_least(ascend.NODES_CANN)
     failure = Nodes.CAPTURE_REFUSED if capture.was_refused(target.device) else Nodes.ABSENT
-    return replace(target, nodes=Nodes.WORK if work else failure)
+    loops_work = work and loops and capture.probe_while_nodes(target.device)
+    if loops_work is None:  # with no device to ask, a GPU has them if this torch does; torch_npu binds none
+        is_gpu = not isinstance(target, ascend.AscendTarget)
+        loops_work = target.device.type != "cpu" or (is_gpu and capture.has_while_calls(torch.device("cuda")))
+    return replace(target, nodes=Nodes.WORK if work else failure, has_while_nodes=loops_work)

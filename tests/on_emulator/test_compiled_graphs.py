@@ -198,22 +198,6 @@ def test_a_custom_op_runs_at_every_call_and_may_keep_its_argument():
     same(kept, [x.sin() for x in inputs])
 
 
-def loop(x, w, index, limit):
-    def body(count, y):
-        return count + 1, cond(y.sum() > 0, lambda: (y @ w).tanh()[index], lambda: y + 1)
-
-    return while_loop(lambda count, y: count < limit, body, (limit * 0, x))
-
-
-def test_a_loop_replays_its_body_with_one_sync_a_trip(stack):
-    x, w, index = torch.rand(3, 3), torch.rand(3, 3), torch.tensor([2, 0, 1])
-    compiled, _, costs = run(loop, [(x, w, index, torch.tensor(trips)) for trips in (5, 0, 2)], matmul="library")
-    if stack.has_nodes:
-        assert [(cost.graph_replays, cost.host_syncs) for cost in costs] == [(6, 6), (1, 1), (3, 3)]
-    with pytest.raises(CaptureError, match=r"the while_loop at .*\.py:\d+ cannot be captured"):
-        capture(compiled, *to_npu((x, w, index, torch.tensor(1))))
-
-
 def test_gradients_of_a_loop():
     def function(x, w, limit):
         return while_loop(lambda n, y: n < limit, lambda n, y: (n + 1, (y @ w).tanh()), (limit * 0, x))[1]

@@ -31,18 +31,31 @@ def is_current_stream_capturing() -> bool:
     return work.recording_on(streams.current_device()) is not None
 
 
+class _Handle:
+    """Holds what a conditional node tests. As on a device, that is a value which was set from a tensor."""
+
+    value = False
+
+    def set(self, predicate: Region) -> None:
+        self.value = bool(HostViews().view(predicate).item())
+
+
 @dataclass
-class _OpenNode:
+class _Node:
     predicate: Region
     parent: work.Recording
     body: work.Recording
     outer_stream: streams.Stream
+    loops: bool
+    handle: _Handle
 
 
-def _run_if(predicate: Region, steps: list[work.Step]) -> None:
-    if HostViews().view(predicate).item():
+def _run_node(handle: _Handle, predicate: Region, steps: list[work.Step], loops: bool) -> None:
+    handle.set(predicate)
+    while handle.value:
         for step in steps:
             step()
+        handle.value &= loops
 
 
 class NPUGraph:
@@ -50,7 +63,7 @@ class NPUGraph:
 
     def __init__(self) -> None:
         self._recording: work.Recording | None = None
-        self._open_nodes: list[_OpenNode] = []
+        self._open_nodes: list[_Node] = []
         self._steps: list[work.Step] | None = None
         self._device = 0
         self._pool: PoolHandle | None = None
@@ -128,6 +141,19 @@ class NPUGraph:
 
     def begin_capture_to_if_node(self, predicate: torch.Tensor) -> None:
         """Switches to a stream from the pool. Its work will run only if `predicate` is true when replay gets here."""
+        self._begin_node(predicate, loops=False)
+
+    def begin_capture_to_while_node(self, predicate: torch.Tensor) -> None:
+        """Begins a node whose work runs again and again, until it sets the node's handle to false."""
+        self._begin_node(predicate, loops=True)
+
+    def set_conditional_handle_for_current_node(self, predicate: torch.Tensor) -> None:
+        if not self._open_nodes:
+            raise DeviceError("No active NPU graph conditional node.")
+        _check_predicate(predicate, self._device)
+        work.submit(self._device, functools.partial(self._open_nodes[-1].handle.set, Region(predicate)))
+
+    def _begin_node(self, predicate: torch.Tensor, loops: bool) -> None:
         if not machine.current().conditional_nodes:
             raise DeviceError(
                 f"This runtime (emulated CANN {machine.current().cann_version}) has no conditional nodes."
@@ -143,7 +169,8 @@ class NPUGraph:
                 f"the pool of {shim.POOLED_STREAMS} streams has come round to one that is in use."
             )
         body = work.begin_recording(parent.capture, stream.stream_id)
-        self._open_nodes.append(_OpenNode(Region(predicate), parent, body, streams.current_stream(self._device)))
+        outer = streams.current_stream(self._device)
+        self._open_nodes.append(_Node(Region(predicate), parent, body, outer, loops, _Handle()))
         streams.set_stream(stream)
 
     def end_capture_to_conditional_node(self) -> None:
@@ -158,10 +185,10 @@ class NPUGraph:
             )
             node.body.capture.failure = node.body.capture.failure or message
             raise DeviceError(message)
-        node.parent.steps.append(functools.partial(_run_if, node.predicate, node.body.steps))
+        node.parent.steps.append(functools.partial(_run_node, node.handle, node.predicate, node.body.steps, node.loops))
         work.count("conditional_nodes")
 
-    def _close_node(self) -> _OpenNode:
+    def _close_node(self) -> _Node:
         node = self._open_nodes.pop()
         work.end_recording(node.body)
         streams.set_stream(node.outer_stream)

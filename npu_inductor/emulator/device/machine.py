@@ -18,6 +18,7 @@ class Machine:
     cann_version: str
     conditional_nodes: bool
     stack: stacks.Stack
+    while_nodes: bool = False
 
     def has_cann(self, version: str) -> bool:
         return _order(self.cann_version) >= _order(version)
@@ -58,15 +59,22 @@ def _order(version: str) -> tuple[int, ...]:
     return key
 
 
-def describe(soc: str, cann_version: str | None, conditional_nodes: bool | None, torch_npu: str) -> Machine:
+def describe(
+    soc: str, cann_version: str | None, conditional_nodes: bool | None, torch_npu: str, while_nodes: bool = False
+) -> Machine:
     if not isinstance(soc, str) or (full_name := ascend.find_soc(soc)) is None:
         raise OptionError(f"Unknown soc {soc!r}. Known: {', '.join(sorted(ascend.SOCS))}.")
     if not isinstance(conditional_nodes, bool | None):
         raise OptionError(f"conditional_nodes must be True, False or None, not {conditional_nodes!r}.")
+    if not isinstance(while_nodes, bool):
+        raise OptionError(f"while_nodes must be True or False, not {while_nodes!r}.")
     stack = stacks.find(torch_npu)
     cann_version = stack.cann_version if cann_version is None else cann_version
     has_nodes = _order(cann_version) >= _order(_CONDITIONAL_NODES_FROM) and stack.binds_if_nodes
-    return Machine(full_name, cann_version, has_nodes if conditional_nodes is None else conditional_nodes, stack)
+    has_nodes = has_nodes if conditional_nodes is None else conditional_nodes
+    if while_nodes and not has_nodes:
+        raise OptionError("while_nodes needs conditional nodes. Play a newer stack, or give conditional_nodes=True.")
+    return Machine(full_name, cann_version, has_nodes, stack, while_nodes)
 
 
 def current() -> Machine:

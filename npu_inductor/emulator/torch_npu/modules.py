@@ -26,6 +26,10 @@ _NODE_CALLS = {
     name: vars(graphs.NPUGraph)[name]
     for name in ("get_currently_capturing_graph", "begin_capture_to_if_node", "end_capture_to_conditional_node")
 }
+_WHILE_CALLS = {
+    name: vars(graphs.NPUGraph)[name]
+    for name in ("begin_capture_to_while_node", "set_conditional_handle_for_current_node")
+}
 
 
 def add_module(name: str, **members: object) -> ModuleType:
@@ -115,6 +119,8 @@ def bind(played: machine.Machine) -> None:
     _set_or_remove(root._C, "_npu_getCurrentRawStreamNoWait", played.stack.has_nowait_stream and streams.raw_stream)
     for name, call in _NODE_CALLS.items():
         _set_or_remove(graphs.NPUGraph, name, played.binds_if_nodes and call)
+    for name, call in _WHILE_CALLS.items():
+        _set_or_remove(graphs.NPUGraph, name, played.while_nodes and call)
     if played.binds_if_nodes:
         publish(_NODES_MODULE, conditional_nodes)
     elif sys.modules.pop(_NODES_MODULE, None):

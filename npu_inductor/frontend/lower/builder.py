@@ -144,6 +144,19 @@ class Builder:
                 nodes.Call(origin.op, (own.root,), {}, None, origin, mutates=(made,), effects=Effect.DRAWS),
             ]
 
+    @contextlib.contextmanager
+    def trip(self) -> Iterator[list[nodes.Step]]:
+        """Collects a loop's region. Each trip derives its seeds from the last's, so none draws from the generator."""
+        outer, own = self.seeds, Seeds()
+        self.seeds = own
+        with self.region() as steps:
+            yield steps
+            if own.root:
+                self.copy(own.root, self.seed())
+        self.seeds = outer
+        if own.root:
+            self.copy(own.root, self.seed())
+
     def seed(self) -> View:
         """Returns the next seed. It is not linear in the root, so that chains of seeds in nested loops do not meet."""
         seeds, out = self.seeds, self.new(I64, ())

@@ -136,11 +136,11 @@ def while_loop(
         is_tensor = [isinstance(value, View | Opaque) for value in carried]
         return [held if tensor else g.read_scalar(held, b.symbol()) for held, tensor in zip(state, is_tensor)]
 
-    with b.region() as test_steps, b.drawing():
+    with b.trip() as test_steps:
         (outcome,) = g.inline(test, [*current(), *extra], rebound=len(carried))
         b.origin = origin
         predicate = _predicate(b, outcome)
-    with b.region() as body_steps, b.drawing():
+    with b.trip() as body_steps:
         updates = g.inline(body, [*current(), *extra], rebound=len(carried))
         b.origin = origin
         _update(b, state, updates)
@@ -188,7 +188,7 @@ def scan(
             at.store(now := b.like(held), where(at.position(offset=index) < 1, at.load(first), at.load(held)))
         return now
 
-    with b.region() as steps, b.drawing():
+    with b.trip() as steps:
         carried = [*map(current, state, start)] if selects else state
         updates = g.inline(body, [*carried, *(x.select(0, index) for x in xs), *extra])
         b.origin = origin

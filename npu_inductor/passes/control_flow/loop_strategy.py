@@ -1,51 +1,122 @@
-"""Decides how each loop runs. The branches inside it have been decided."""
+"""Decides how each loop runs: in a while node, as several predicated trips to a replay, unrolled, or by the host.
 
+The branches inside it have been decided.
+"""
+
+from collections import Counter
 from dataclasses import replace
 
-from npu_inductor.ir import nodes
-from npu_inductor.ir.buffers import View
+from npu_inductor.ir import dependence, nodes
+from npu_inductor.ir.buffers import Buffer, View
+from npu_inductor.ir.contractions import Lambda
+from npu_inductor.ir.index import Index
+from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Call, For, If, Program, While
-from npu_inductor.ir.steps import Region, Step, all_steps
-from npu_inductor.ir.strategies import Decision, Strategy, Why
+from npu_inductor.ir.rewriting import BufferCloner
+from npu_inductor.ir.scalar_ops import BOOL
+from npu_inductor.ir.steps import Region, Resource, Step, all_steps
+from npu_inductor.ir.strategies import Decision, InCapture, Strategy, Why
+from npu_inductor.ir.values import Access, Const, Parameter
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
-from npu_inductor.targets.base import Nodes
+from npu_inductor.passes.control_flow.strategy import is_harmless, predicated, why_it_needs_the_host
+from npu_inductor.passes.cost_model import work_of
+from npu_inductor.plan.steps import TRIPS_PER_REPLAY
+from npu_inductor.targets.base import Nodes, Target
+from npu_inductor.targets.costs import Kind
+
+_COPY = Lambda(Parameter(0, BOOL))
 
 
 def choose_loop_strategies(program: Program, context: Context) -> Program:
-    def choose(step: Step) -> Region:
-        if not isinstance(step, While | For):
-            return (step,)
-        return (replace(step, decision=_decide(step, program, context)),)
+    """Goes from the inside out, since a loop is judged by the loops in it."""
+    cloner, uses = BufferCloner(program), dependence.all_uses(program)
 
+    def new_flag() -> View:
+        return Buffer(next(cloner.names), BOOL, (), (), context.target.device).whole
+
+    def choose(loop: Step) -> Region:
+        if not isinstance(loop, While | For):
+            return (loop,)
+        decision = _decide(loop, program.graphs, context)
+        loop = replace(loop, decision=decision)
+        if isinstance(loop, For) or decision.strategy is Strategy.HOST:
+            return (loop,)
+        predicate = loop.predicate
+        assert isinstance(predicate, View)
+        # A call's result is at a new address on each trip, and a trip that is skipped leaves it undefined.
+        if any(isinstance(step, Call) and predicate.buffer in step.writes for step in all_steps(loop.test)):
+            result, predicate = predicate, new_flag()
+            loop = replace(loop, test=(*loop.test, _COPY.over(result, predicate, loop.origins)), predicate=predicate)
+        if decision.why is not Why.PREDICATED_TRIPS:
+            return (loop,)
+        if _test_may_repeat(loop, predicate, uses):
+            return (replace(loop, body=predicated(loop.body, predicate, True)),)
+        # No kernel can run under a predicate that it writes, so each trip runs under a copy that it makes first.
+        active = new_flag()
+        start = Store(Access(active.buffer, BOOL, Index.constant(0, 0)), Const(True, BOOL))
+        test, body = (predicated(region, active, True) for region in loop.regions)
+        latch = _COPY.over(predicate, active, loop.origins)
+        return Kernel((), 0, (start,), loop.origins), replace(loop, test=test, body=(latch, *body))
+
+    if not any(isinstance(step, nodes.LoopStep) for step in all_steps(program.steps)):
+        return program
     return program.map_regions(lambda region: tuple(new for old in region for new in choose(old)))
 
 
-def _decide(loop: While | For, program: Program, context: Context) -> Decision:
-    target = context.target
+def _test_may_repeat(loop: While, predicate: View, uses: Counter[Resource]) -> bool:
+    """Tells whether the test alone writes the predicate, and writes nothing else that lasts."""
+    own = dependence.uses(loop.test)
+    own[predicate.buffer] += 1
+    is_pure = all(own[made] >= uses[made] for made in dependence.written(loop.test))
+    return is_pure and predicate.buffer not in dependence.written(loop.body)
+
+
+def _decide(loop: While | For, graphs: bool, context: Context) -> Decision:
+    target, calls = context.target, [step for step in all_steps((loop,)) if isinstance(step, Call)]
     if not target.has_device_graphs:
-        if call := next((step for step in all_steps((loop,)) if isinstance(step, Call)), None):
-            return Decision(Why.PYTHON_LOOP, f"{call.origin.text} is not a generated kernel")
+        if calls:
+            return Decision(Why.PYTHON_LOOP, f"{calls[0].origin.text} is not a generated kernel")
         if not nodes.is_native(loop):
             return Decision(Why.PYTHON_LOOP, "it needs Python, for a number or for its gradient")
         return Decision(Why.NATIVE_LOOP)
-    cause = _why_cut(loop, context)
-    if target.nodes is Nodes.CAPTURE_REFUSED:
-        cause = "the device refuses to capture graphs"
+    refusal = "the device refuses to capture graphs" if target.nodes is Nodes.CAPTURE_REFUSED else ""
+    cut, off = refusal or _why_cut(loop, target), "" if graphs else "graphs is off"
     if isinstance(loop, For):
-        cause = cause if program.graphs else "graphs is off"
-        return Decision(Why.COUNTED_BY_HOST, cause) if cause else Decision(Why.UNROLLED)
-    return Decision(Why.SYNC_A_TRIP, cause or "there is no loop node")
+        return Decision(Why.COUNTED_BY_HOST, cut or off) if cut or off else Decision(Why.UNROLLED)
+    if context.options.branches == "host":
+        return Decision(Why.SYNC_A_TRIP, "the option branches asks for it")
+    if cause := cut or why_it_needs_the_host(loop, context):
+        return Decision(Why.SYNC_A_TRIP, cause)
+    if target.has_while_nodes:
+        return Decision(Why.SYNC_A_TRIP if off else Why.WHILE_NODE, off, InCapture.NODE)
+    if off:
+        return Decision(Why.SYNC_A_TRIP, off)
+    if calls and target.nodes is Nodes.WORK:
+        return Decision(Why.TRIPS_IN_NODES)
+    if harmful := next((call for call in calls if not is_harmless(call)), None):
+        return Decision(Why.SYNC_A_TRIP, f"only a conditional node could skip {harmful.origin.text}, and there is none")
+    # Trips past the end run their library calls. Where that is dear, a sync adds little to a trip.
+    if _streaming_us(tuple(calls), target) > TRIPS_PER_REPLAY * (target.costs.sync_us + target.costs.replay_us):
+        return Decision(Why.SYNC_A_TRIP, "its library calls take too long to be run on trips past the end")
+    return Decision(Why.PREDICATED_TRIPS)
 
 
-def _why_cut(loop: While | For, context: Context) -> str:
+def _streaming_us(calls: Region, target: Target) -> float:
+    """Estimates the time of calls, less what the smallest of each kind would take."""
+    costs, work = target.costs, work_of(Program((), (), calls, ()), target)
+    ops = (op for op in work if op.kind is Kind.OP)
+    return sum(costs.device_us(op) - (costs.matmul_us if op.flops else costs.kernel_us) for op in ops)
+
+
+def _why_cut(loop: While | For, target: Target) -> str:
     """Says what keeps a trip from being one device graph, if anything does."""
     for step in all_steps(step for region in loop.regions for step in region):
         match step:
-            case Call() if why := why_not_capturable(step, context.target):
+            case Call() if why := why_not_capturable(step, target):
                 return f"{step.origin.text} {why}"
             case nodes.Assign(value=View()):
                 return f"{step.origin.text} needs a value on the host"
-            case If(selector=View()) | While() if not (step.decision and step.decision.strategy is Strategy.NODE):
+            case If(selector=View()) | While() if not (step.decision and step.decision.in_capture is InCapture.NODE):
                 return f"the {'cond' if isinstance(step, If) else 'loop'} at {step.origin.location} needs the host"
     return ""

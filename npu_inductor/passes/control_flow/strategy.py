@@ -71,7 +71,7 @@ def choose_strategies(program: Program, context: Context) -> Program:
         dissolves = target.has_device_graphs and decision.strategy is Strategy.KERNEL
         if dissolves or decision.in_capture is InCapture.BOTH:
             then, otherwise = decided.regions
-            decided = decided.with_regions(_predicated(then, predicate, True), _predicated(otherwise, predicate, False))
+            decided = decided.with_regions(predicated(then, predicate, True), predicated(otherwise, predicate, False))
         return decided.both_sides if dissolves else (replace(decided, decision=decision),)
 
     steps = tuple(new for old in program.steps for new in choose(old))
@@ -99,14 +99,13 @@ def _decide_on_device(branch: If, calls: list[Call], writes_predicate: bool, con
         return Decision(Why.OPTION)
     if cause := why_it_needs_the_host(branch, context):
         return Decision(Why.NEEDS_HOST, cause)
-    if forced != "node" and not calls and not writes_predicate:
+    has_loop = any(isinstance(step, nodes.While) for step in all_steps((branch,)))  # on stale data it may never end
+    if forced != "node" and not (calls or writes_predicate or has_loop):
         return Decision(Why.PREDICATED)
     if forced == "kernel":
         return Decision(Why.NOT_GENERATED, calls[0].origin.text) if calls else Decision(Why.WRITES_PREDICATE)
     if target.nodes is not Nodes.WORK:
-        # On stale data a library call is harmless, and predicated kernels keep its result from being seen.
-        # A custom op may take it for indices.
-        harmless = all(call.kind is CallKind.LIBRARY and not call.mutates for call in calls) and not writes_predicate
+        harmless = all(map(is_harmless, calls)) and not writes_predicate
         why = Why.CAPTURE_REFUSED if target.nodes is Nodes.CAPTURE_REFUSED else Why.NO_NODES
         cause = f"{calls[0].origin.text} is not a generated kernel, and " if calls else ""
         return Decision(why, cause, InCapture.BOTH if harmless else InCapture.NOTHING)
@@ -115,9 +114,19 @@ def _decide_on_device(branch: If, calls: list[Call], writes_predicate: bool, con
     return Decision(Why.NODES, in_capture=InCapture.NODE)
 
 
-def why_it_needs_the_host(branch: If, context: Context) -> str:
-    """Says what keeps the device from deciding this branch alone, if anything does."""
-    for step in all_steps((branch,)):
+def is_harmless(call: Call) -> bool:
+    """Tells whether a call may run on stale data, if predicated kernels keep its result from being seen.
+
+    A custom op may take that data for indices.
+    """
+    return call.kind is CallKind.LIBRARY and not call.mutates
+
+
+def why_it_needs_the_host(flow: If | nodes.While, context: Context) -> str:
+    """Says what keeps the device from deciding this branch or loop alone, if anything does."""
+    part = "a side" if isinstance(flow, If) else "a trip"
+    has_while_nodes = context.target.has_while_nodes and context.options.branches != "kernel"
+    for step in all_steps((flow,)):
         match step:
             case Call() if why := why_not_capturable(step, context.target):
                 return f"{step.origin.text} {why}"
@@ -125,18 +134,22 @@ def why_it_needs_the_host(branch: If, context: Context) -> str:
                 return f"{step.origin.text} draws random numbers, which a conditional node cannot"
             case Call() if Effect.COMMUNICATES in step.effects:
                 return f"{step.origin.text} communicates, which a conditional node cannot"
-            case nodes.Assign() if step.origin == branch.origin:
+            case nodes.Assign() if isinstance(flow, If) and step.origin == flow.origin:
                 return "its sides give different sizes or numbers"
             case nodes.Assign() | nodes.Assert():
                 return f"{step.origin.text} needs a value on the host"
             case Kernel() if step.may_fail_to_launch:
-                return "a side computes a Python number that may be undefined when it is not taken"
-            case nodes.While():
+                return f"{part} computes a Python number that may be undefined when it is not taken"
+            case nodes.While() if step.trips is not None:
+                return f"{step.origin.text} keeps each trip's state for its gradient"
+            case nodes.While() if not isinstance(step.predicate, View):
+                return f"{step.origin.text} has a condition on the host"
+            case nodes.While() if step is not flow and not has_while_nodes:
                 return f"{step.origin.text} is a loop, which the host drives"
     return ""
 
 
-def _predicated(region: Region, predicate: View, holds: bool) -> Region:
+def predicated(region: Region, predicate: View, holds: bool) -> Region:
     """Sets every kernel and generated contraction to run only if the predicate has this value."""
 
     def guard(step: Step) -> Step:

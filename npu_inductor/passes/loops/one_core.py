@@ -17,6 +17,7 @@ from npu_inductor.passes import Context
 from npu_inductor.passes.extents import ample
 from npu_inductor.passes.loops.trips import is_affine
 from npu_inductor.passes.select_implementation import ELEMENTS, unfused
+from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.targets.base import Target
 
 _BARRIERS_PER_LAUNCH = 4  # a guess at how many waits for memory take as long as the smallest kernel
@@ -35,7 +36,7 @@ def wants_loop_kernels(context: Context) -> bool:
 
 def trips(loop: nodes.LoopStep) -> int:
     """Gives the trips that an estimate counts."""
-    return sz.hint(loop.count) if isinstance(loop, nodes.For) else 1
+    return sz.hint(loop.count) if isinstance(loop, nodes.For) else TRIPS_PER_REPLAY
 
 
 def one_core_us(region: Region, target: Target) -> float:
@@ -60,7 +61,7 @@ def _launched_us(region: Region, target: Target) -> float:
             total += costs.kernel_us + _bytes(step) / costs.bytes_per_s * 1e6
         times = sum(_launched_us(inner, target) for inner in step.regions)
         total += times * trips(step) if isinstance(step, nodes.LoopStep) else times
-        total += costs.node_us if isinstance(step, nodes.While) else 0
+        total += costs.node_us * trips(step) if isinstance(step, nodes.While) else 0
     return total
 
 

@@ -14,6 +14,7 @@ from npu_inductor.errors import DeviceError
 log = logging.getLogger("npu_inductor")
 
 _NODE_CALLS = ("get_currently_capturing_graph", "begin_capture_to_if_node", "end_capture_to_conditional_node")
+_WHILE_CALLS = ("begin_capture_to_while_node", "set_conditional_handle_for_current_node")
 _LARGEST_STREAM_POOL = 256
 
 _refusing: set[str] = set()  # the types of device that refused the last capture
@@ -78,14 +79,17 @@ def capturing(device: torch.device, pool: object = None, stream: torch.Stream | 
 
 
 @contextlib.contextmanager
-def node(predicate: torch.Tensor, busy: list[torch.Stream]) -> Iterator[None]:
-    """Captures the block's work into a conditional node. `busy` has the streams of the nodes around it."""
+def node(predicate: torch.Tensor, busy: list[torch.Stream], loops: bool = False) -> Iterator[None]:
+    """Captures the block's work into a conditional node. `busy` has the streams of the nodes around it.
+
+    The block of a node that `loops` ends with `repeat_if`.
+    """
     module = torch.get_device_module(predicate.device)
     with module.device(predicate.device):
         graph = _graph_type(module).get_currently_capturing_graph()
         busy.append(module.current_stream())
         _skip_busy_streams(module, busy)
-        graph.begin_capture_to_if_node(predicate)
+        (graph.begin_capture_to_while_node if loops else graph.begin_capture_to_if_node)(predicate)
         try:
             yield
         except BaseException:
@@ -94,6 +98,11 @@ def node(predicate: torch.Tensor, busy: list[torch.Stream]) -> Iterator[None]:
             raise
         graph.end_capture_to_conditional_node()
         busy.pop()
+
+
+def repeat_if(predicate: torch.Tensor) -> None:
+    graph = _graph_type(torch.get_device_module(predicate.device)).get_currently_capturing_graph()
+    graph.set_conditional_handle_for_current_node(predicate)
 
 
 def _skip_busy_streams(module: ModuleType, busy: Sequence[torch.Stream]) -> None:
@@ -111,13 +120,22 @@ def has_node_calls(device: torch.device) -> bool:
     return all(hasattr(_graph_type(torch.get_device_module(device)), name) for name in _NODE_CALLS)
 
 
+def has_while_calls(device: torch.device) -> bool:
+    return all(hasattr(_graph_type(torch.get_device_module(device)), name) for name in _WHILE_CALLS)
+
+
 def probe_nodes(device: torch.device) -> bool | None:
     """Tries whether a conditional node can be captured here, and works. Gives None if that cannot be tried now."""
-    if device.type == "cpu":
-        return None
+    return None if device.type == "cpu" else has_node_calls(device) and _probe(device, loops=False)
+
+
+def probe_while_nodes(device: torch.device) -> bool | None:
+    """Tries the same of a while node."""
+    return None if device.type == "cpu" else has_while_calls(device) and _probe(device, loops=True)
+
+
+def _probe(device: torch.device, loops: bool) -> bool | None:
     module = torch.get_device_module(device)
-    if not has_node_calls(device):
-        return False
     with module.device(device):
         if module.is_current_stream_capturing():
             return None
@@ -127,10 +145,12 @@ def probe_nodes(device: torch.device) -> bool | None:
         with capturing(device) as graph:
             total.add_(1)
             for predicate, amount in ((yes, 2), (no, 4)):
-                with node(predicate, []):
+                with node(predicate, [], loops):
                     total.add_(amount)
+                    if loops:
+                        repeat_if(total < 6)
         graph.replay()
-        return total.item() == 3
+        return total.item() == (7 if loops else 3)
     except RuntimeError as error:
-        log.info("conditional nodes do not work on %s: %s", device, error)
+        log.info("%s nodes do not work on %s: %s", "while" if loops else "conditional", device, error)
         return False

@@ -26,7 +26,7 @@ class _Recorder:
     """Keeps the open nodes of one capture, and blames what the device refuses on the step under way."""
 
     def __init__(self) -> None:
-        self.step: plans.Call | plans.If | None = None
+        self.step: plans.Call | plans.If | plans.While | None = None
         self._nodes: list[contextlib.AbstractContextManager[None]] = []
         self._streams: list[torch.Stream] = []
 
@@ -43,17 +43,21 @@ class _Recorder:
             known = self.step.obstacle if isinstance(self.step, plans.Call) else ""
             raise _capture_error(self.step, f"it {known}. {error}" if known else str(error)) from error
 
-    def open(self, step: plans.If, predicate: torch.Tensor) -> None:
-        self.step = step
+    def open(self, step: plans.If | plans.While, predicate: torch.Tensor) -> None:
+        self.step, loops = step, isinstance(step, plans.While)
+        if loops and not capture.has_while_calls(predicate.device):
+            raise DeviceError("this runtime has no while nodes")
         if not capture.has_node_calls(predicate.device):
             raise DeviceError("this runtime has no conditional nodes")
-        node = capture.node(predicate, self._streams)
+        node = capture.node(predicate, self._streams, loops)
         node.__enter__()
         self._nodes.append(node)
         self.step = None
 
-    def close(self, step: plans.If) -> None:
+    def close(self, step: plans.If | plans.While, again: torch.Tensor | None = None) -> None:
         self.step = step
+        if again is not None:
+            capture.repeat_if(again)
         self._nodes.pop().__exit__(None, None, None)
         self.step = None
 
@@ -81,11 +85,23 @@ class CapturingWriter(PlanWriter):
             case plans.Assign() if self.is_on_device(step.value):
                 self._refuse(step, "the host would have to wait for the value")
             case plans.While() if self.is_on_device(step.predicate):
-                self._refuse(step, "there is no loop node, so the host must read the condition after each trip")
+                self._device_while(step)
             case plans.If() if self.is_on_device(step.predicate):
                 self._device_if(step)
             case _:
                 super().step(step)
+
+    def _device_while(self, step: plans.While) -> None:
+        if step.in_capture != "node":
+            why = step.reason if step.strategy == "host" else ""
+            return self._refuse(step, why or "there is no while node, so the host must read the condition")
+        holds = again = self.argument(step.predicate)
+        if self.plan.checks:  # past a fault the values are made up, and might never end the loop
+            again = f"{self.hold(torch.gt)}({holds}, {self.hold(self.launcher)}.faults.word().view(()))"
+        self.steps(step.test)
+        self.line(f"recorder.open({self.hold(step)}, {holds})")
+        self.steps(step.body + step.test)
+        self.line(f"recorder.close({self.hold(step)}, {again})")
 
     def _device_if(self, step: plans.If) -> None:
         if step.in_capture == "both":

@@ -17,8 +17,10 @@ from npu_inductor.errors import CaptureError
 from npu_inductor.plan import def_use
 from npu_inductor.plan.expressions import identifier
 from npu_inductor.plan.reasons import Reason
+from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.runtime.device_graphs import capture, segment_writer
 from npu_inductor.runtime.device_graphs.capturing_writer import CapturingWriter
+from npu_inductor.runtime.device_graphs.loop_flag import LoopFlag
 from npu_inductor.runtime.device_graphs.memory import GraphMemory, StaticScalar
 from npu_inductor.runtime.device_graphs.replay import Segment
 from npu_inductor.runtime.device_graphs.segment_writer import Signature, names
@@ -105,9 +107,27 @@ class _Cuts:
             log.warning("%s has no conditional nodes, so the host reads the predicates instead", self.device)
         return found
 
+    @functools.cached_property
+    def has_while_nodes(self) -> bool:
+        return bool(capture.probe_while_nodes(self.memory.device))
+
+    def several_trips(self, loop: plans.While) -> plans.For | None:
+        """Gives the trips of one replay, if those past the loop's end can be kept from having an effect."""
+        trip = loop.body + loop.test
+        if loop.strategy == "host" or not all(map(self.fits_graph, trip)):
+            return None
+        if not loop.is_predicated:
+            if not self.has_nodes:
+                return None
+            trip = (plans.If(loop.predicate, trip, (), "node", loop.location, in_capture="node"),)
+        return plans.For("trip", TRIPS_PER_REPLAY, trip, loop.location)
+
     def fits_graph(self, step: plans.Step) -> bool:
-        if id(step) in self.refused or isinstance(step, plans.While):
+        if id(step) in self.refused:
             return False
+        if isinstance(step, plans.While):
+            is_node = step.strategy == "node" and self.has_while_nodes
+            return is_node and all(map(self.fits_graph, step.test + step.body))
         if isinstance(step, plans.If):
             decided = isinstance(step.predicate, plans.Computed) or (step.strategy == "node" and self.has_nodes)
             return decided and all(map(self.fits_graph, step.then + step.otherwise))
@@ -125,7 +145,10 @@ class _Cuts:
         tensors = [name for name in mentions if name not in made and name not in self.loaded.constants]
         scalars = def_use.symbols([*steps, *(self.layouts[name] for name in tensors)]) - assigned
         scalars -= {step.index for step in plans.all_steps(steps) if isinstance(step, plans.For)}
-        results = [name for name in made if self.mentions[name] > mentions[name]]
+        # The first test of a loop that is cut may be among the steps, and its later ones need the same operands.
+        tests = [loop.test for loop in self._loops if isinstance(loop, plans.While) and not self.fits_graph(loop)]
+        retested = {name for test in tests for name in def_use.variables(test) - def_use.layouts(test).keys()}
+        results = [name for name in made if self.mentions[name] > mentions[name] or name in retested]
         leaving = [name for name in results if name in self.leaving]
         kept = [name for name in results if name not in self.leaving]
         return Signature(sorted(scalars), tensors, leaving, kept, sorted(assigned))
@@ -199,8 +222,7 @@ class _CuttingWriter(PlanWriter):
     def steps(self, steps: Iterable[plans.Step]) -> None:
         if self._is_direct:
             return super().steps(steps)
-        # A loop's first test goes into the graph before it.
-        steps = [part for step in steps for part in ((*step.test, step) if isinstance(step, plans.While) else (step,))]
+        steps = [part for step in steps for part in (*self._first_test(step), step)]
         for fits, group in itertools.groupby(steps, self.cuts.fits_graph):
             run = tuple(group)
             works = any(isinstance(step, plans.Launch | plans.Call | plans.Tensor) for step in plans.all_steps(run))
@@ -208,6 +230,12 @@ class _CuttingWriter(PlanWriter):
                 self._segment(run)
             else:
                 super().steps(run)
+
+    def _first_test(self, step: plans.Step) -> plans.Region:
+        """Gives the test of a loop that is cut, which goes into the graph before it the first time."""
+        if not isinstance(step, plans.While) or self.cuts.fits_graph(step):
+            return ()
+        return tuple(part for inner in step.test for part in (*self._first_test(inner), inner))
 
     def unset(self, signature: Signature) -> None:
         """Writes what a result is if a branch does not set it."""
@@ -234,7 +262,16 @@ class _CuttingWriter(PlanWriter):
             self.line(f"if {self.hold(self.cuts)}.can_capture: {self.hold(splittable.segment)}.ran()")
 
     def _while(self, step: plans.While) -> None:
-        self._trips(step)
+        if self._is_direct:
+            return super()._while(step)
+        if not (trips := self.cuts.several_trips(step)):
+            return self._trips(step)
+        assert self.launcher
+        flag = self.hold(LoopFlag(self.cuts.memory.device, self.launcher.faults if self.plan.checks else None))
+        self.line(f"{flag}.begin()")
+        with self.block("while True:"):
+            self._segment((trips,))
+            self.line(f"if not {flag}.goes_on({self.argument(step.predicate)}): break")
 
     def _call(self, step: plans.Call) -> None:
         result = step.results
