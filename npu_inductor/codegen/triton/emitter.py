@@ -53,9 +53,9 @@ class TritonEmitter(Emitter):
             elif isinstance(step, Templated):
                 emitted.append(self._contraction(step))
             elif isinstance(step, LoopKernel):
-                own = buffers_in(private)
-                emitted += [*map(layout, own), self._loop(step), *(plan.Free((buffer.name,)) for buffer in own)]
-        return emitted
+                emitted.append(self._loop(step))
+        own = buffers_in(private)  # the state of a loop, and what an assertion stores
+        return [*map(layout, own), *emitted, *(plan.Free((buffer.name,)) for buffer in own)]
 
     def finish(self) -> dict[str, object]:
         usual = {name for names in self.names.values() for name in names}
