@@ -21,7 +21,7 @@ from npu_inductor.ir.nodes import Call
 from npu_inductor.ir.scalar_ops import F32, STORAGE
 from npu_inductor.ir.sizes import Scalar, Size
 from npu_inductor.ir.steps import Origin, Resources, Step, resources, union
-from npu_inductor.ir.values import Access, Fault, Load, Parameter, Value, cast, walk
+from npu_inductor.ir.values import Access, Const, Fault, Load, Parameter, Position, Value, cast, walk
 from npu_inductor.plan.def_use import leaves
 
 Pair = tuple[Size, Size]  # along the height and the width
@@ -37,6 +37,13 @@ class Lambda:
 
     result: Value
     captured: tuple[View, ...] = ()
+
+    @property
+    def operands(self) -> tuple[object, ...]:
+        """Gives its captured views, and the scalars that its constants and positions hold."""
+        values = walk([self.result])
+        indices = [(value.index.strides, value.index.offset) for value in values if isinstance(value, Position)]
+        return *self.captured, *indices, *(value.value for value in values if isinstance(value, Const))
 
     def at(self, argument: Value, shape: tuple[Size, ...], coordinates: Sequence[Index], rank: int) -> Value:
         """Returns its result at a point of its shape, given as indices over `rank` axes of a kernel."""
@@ -158,7 +165,7 @@ class Product(Contraction):
     @property
     def operands(self) -> tuple[object, ...]:
         fused = self.consumer.reads - {self.out.buffer} if self.consumer else ()
-        return self.a, self.b, *(function.captured for function in (self.prologue, self.epilogue) if function), *fused
+        return self.a, self.b, *(function.operands for function in (self.prologue, self.epilogue) if function), *fused
 
     @property
     def results(self) -> tuple[View, ...]:

@@ -128,6 +128,11 @@ def test_a_lookup_dequantises_only_its_rows(programs, target):
         harness.compile_for(embed, target)(torch.tensor([[3, 50, 0]]), *table)
 
 
+def test_a_scale_that_is_a_python_float():
+    calls = [(torch.randn(3, 32), integers(torch.int8, 32, 16), scale) for scale in (0.01, 0.02, 0.03)]
+    harness.check(lambda x, w, scale: x @ (w * scale), *calls[0], more=calls[1:], target="cuda", atol=1e-4, rtol=1e-5)
+
+
 def test_codes_that_change_before_the_product():
     def updating(x, codes):
         weight = codes.float()
