@@ -58,6 +58,17 @@ def _embedding_backward(grad: torch.Tensor, rows: torch.Tensor, count: int, padd
     return grad.new_zeros(count, grad.shape[1]).index_add(0, rows, grad)
 
 
+@decomposition(aten.repeat_interleave.Tensor)
+def _repeat_interleave(counts: torch.Tensor, *, output_size: int | None = None) -> object:
+    """Searches the running counts for each place. Only a size that is given keeps the host from waiting for them."""
+    if output_size is None or counts.dim() != 1 or counts.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    is_valid = (counts >= 0).all() & (counts.sum() == output_size)
+    aten._assert_async.msg(is_valid, "the repeats of repeat_interleave are negative, or do not add up to output_size")
+    places = torch.arange(output_size, device=counts.device)
+    return torch.searchsorted(counts.cumsum(0), places, right=True).to(counts.dtype)
+
+
 @decomposition(aten.addr.default)
 def _addr(base: torch.Tensor, x: torch.Tensor, y: torch.Tensor, *, beta: float = 1, alpha: float = 1) -> object:
     """Scales `x` first, as eager does: with an alpha of 0, a product that would overflow is still 0."""

@@ -263,7 +263,8 @@ class _Lowering(torch_api.TorchDispatchMode):
             raise Unsupported(Reason.NO_LOWERING, f"its decomposition needs {func}")
         if func is aten.lift_fresh.default:
             func = aten.lift_fresh_copy.default
-        if func.namespace != "prim" and any(isinstance(part, torch.Tensor) for part in tensors.leaves(traced)):
+        gives_tensor = any(isinstance(part, torch.Tensor) for part in tensors.leaves(traced))
+        if func.namespace != "prim" and (gives_tensor or func is aten._assert_async.msg):
             if views.may_be_view(func):  # a view needs eager's strides, and a write through it must reach its base
                 b, scope = self.dispatcher.b, self.dispatcher.scope
                 self.remember(args[0], tensors.restride(b, scope, self.recall(args[0]), args[0]))

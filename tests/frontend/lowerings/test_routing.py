@@ -60,6 +60,25 @@ def test_a_histogram_of_no_finite_range_raises(target):
         compiled(lambda x: x.histc(4), target)(torch.tensor([1, math.inf]))
 
 
+def test_one_hot_checks_its_classes(target):
+    """Nothing reads what its assertions store."""
+    count = compiled(lambda ids: torch.nn.functional.one_hot(ids, 4).sum(0), target)
+    assert count(torch.tensor([3, 1, 3])).tolist() == [0, 1, 0, 2]
+    with pytest.raises(RuntimeError, match="one_hot"):
+        count(torch.tensor([3, 4, 3]))
+
+
+@mostly_on_the_host
+def test_repeats_of_a_known_total(target):
+    def repeated(x, counts):
+        return x.repeat_interleave(counts, 0, output_size=6), torch.repeat_interleave(counts.int(), output_size=6)
+
+    check(repeated, randn(4, 3), torch.tensor([2, 0, 4, 0]), target=target)
+    for counts in ([2, 0, 4, 1], [2, -1, 4, 1]):
+        with pytest.raises(RuntimeError, match="do not add up"):
+            compile_for(repeated, target, {"fallback": "error"})(randn(4, 3), torch.tensor(counts))
+
+
 def _promised(ids):
     counts = ids.bincount(minlength=8)
     torch._check(counts.shape[0] == 8)
