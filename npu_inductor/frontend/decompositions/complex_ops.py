@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ class _Parts(NamedTuple):
     imag: torch.Tensor
 
     def joined(self) -> torch.Tensor:
-        return torch.view_as_complex(torch.stack(torch.broadcast_tensors(*self), -1))
+        return torch.view_as_complex(_stack(torch.broadcast_tensors(*self), -1))
 
 
 def _parts(x: torch.Tensor) -> _Parts:
@@ -139,6 +139,18 @@ def _index(x: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:
     return torch.view_as_complex(aten.index.Tensor(torch.view_as_real(x), indices).contiguous())
 
 
+def _stack(operands: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """Stands for `torch.stack`, which cannot be decomposed again within its own decomposition."""
+    return torch.cat([x.unsqueeze(dim) for x in operands], dim)
+
+
+def _power(x: torch.Tensor, exponent: _Operand) -> object:
+    """Covers a square, which eager computes as a product too, and its gradient."""
+    if not (isinstance(exponent, int | float | complex) and exponent in (1, 2) and x.is_complex()):
+        return NotImplemented
+    return x * x if exponent == 2 else x.clone()
+
+
 def _linear(op: OpOverload, *args: Any, **kwargs: Any) -> object:
     """Applies an op that only moves or adds elements to the real parts, and again to the imaginary ones."""
     operands = [x for arg in args for x in (arg if isinstance(arg, list) else [arg])]
@@ -159,9 +171,9 @@ def _linear(op: OpOverload, *args: Any, **kwargs: Any) -> object:
 
 
 _LINEAR = (
-    *(aten.cat, aten.stack, aten.flip, aten.roll, aten.repeat, aten.sum, aten.mean, aten.cumsum),
+    *(aten.cat, aten.flip, aten.roll, aten.repeat, aten.sum, aten.mean, aten.cumsum),
     *(aten.gather, aten.index_select, aten.index_put, aten.slice_scatter, aten.select_scatter),
-    *(aten.slice_backward, aten.select_backward, aten.zeros, aten.zeros_like, aten.new_zeros),
+    *(aten.slice_backward, aten.select_backward, aten.zero, aten.zeros, aten.zeros_like, aten.new_zeros),
 )
 _DECOMPOSITIONS: dict[OpOverloadPacket, Decomposition] = {
     aten.complex: _complex,
@@ -183,6 +195,8 @@ _DECOMPOSITIONS: dict[OpOverloadPacket, Decomposition] = {
     aten.where: _where,
     aten.masked_fill: _masked_fill,
     aten.index: _index,
+    aten.stack: _stack,
+    aten.pow: _power,
     aten.scalar_tensor: _number,
     **dict.fromkeys((aten.clone, aten._to_copy, aten.lift_fresh_copy), _to),
     aten.copy: lambda like, source, non_blocking=False: _converted(source.expand_as(like), like.dtype),

@@ -29,6 +29,7 @@ CASES = {
     "from reals": lambda x, y: (torch.polar(x.real.abs(), y.imag), torch.complex(x.imag, y.real[0]), x.exp(), x.sgn()),
     "conjugates": lambda x, y: (x.conj() * y, x.conj_physical(), x.conj().conj() + 1, x.conj().real * 2),
     "moves": lambda x, y: (x.t() * 2, x[1:, ::2] + 1, x[torch.tensor([2, 0, 2])], torch.cat([x, y], 1), x.flip(0)),
+    "stacks": lambda x, y: (torch.stack([x, y**2], -1), torch.cat([x, y]).zero_()),
     "sums": lambda x, y: ((x * y).sum(1), x.mean(), torch.where(x.real > 0, x, y), x.t().contiguous()),
 }
 
