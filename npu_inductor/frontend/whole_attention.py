@@ -4,6 +4,7 @@ Tracing would pick one of the library's forms by the device, the mask and the he
 attention out as products and a softmax, from which no kernel could skip what the mask hides.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ def keep_whole(module: fx.GraphModule, options: Options) -> None:
     found = [node for node in all_nodes(module) if node.target in _ATTENTION and _is_generated(node, options)]
     for node in found:
         named, result = _named(node), _example(node)
-        order = sorted(range(4), key=lambda dim: -example_value(result.stride(dim)))
+        strides = [math.inf] * (4 - result.dim()) + [example_value(stride) for stride in result.stride()]
+        order = sorted(range(4), key=lambda dim: -strides[dim])
         node.target, node.kwargs = _attend, {}
         node.args = (
             *map(named.get, _ARGUMENTS[:4]),
@@ -73,9 +75,11 @@ def _attend(
     order: list[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    """Calls the op, after the casts that autocast would have made and the broadcast of a batch."""
-    q, k, v = (x.to(dtype).expand(q.size(0), *x.shape[1:]) for x in (q, k, v))
-    return torch.ops.npu_inductor.attention.default(q, k, v, mask, causal, scale, order)
+    """Calls the op, after the casts that autocast would have made and the broadcasts, which guard equal sizes."""
+    absent = 4 - q.dim()
+    q, k, v = (x.to(dtype)[(None,) * absent] for x in (q, k, v))
+    k, v = (x.expand(q.size(0), *k.shape[1:3], x.size(3)) for x in (k, v))
+    return torch.ops.npu_inductor.attention.default(q, k, v, mask, causal, scale, order)[(0,) * absent]
 
 
 def _named(node: fx.Node) -> dict[str, Any]:
@@ -97,7 +101,7 @@ def _is_generated(node: fx.Node, options: Options) -> bool:
             where = origin_of(node, Origin(""))._replace(op="scaled_dot_product_attention").text
             raise OptionError(f'attention="kernel" cannot serve {where}: {why_not}.')
         return True
-    if why_not or named.get("attn_mask") is None or not is_decoding(q.size(2), example_value(k.size(2))):
+    if why_not or named.get("attn_mask") is None or not is_decoding(q.size(-2), example_value(k.size(-2))):
         return False
     return not selection.choose(options.target, [result.device], options.soc, options.cann_version).has_routines
 
@@ -107,9 +111,10 @@ def _why_not(q: Tensor, k: Tensor, v: Tensor, result: Tensor) -> str:
         return "no kernel computes its gradient"
     if result.dtype not in ELEMENTS:
         return f"no kernel takes {result.dtype}"
-    if any(x.dim() != 4 for x in (q, k, v, result)):
-        return "its tensors are not [batch, head, position, feature]"
+    if not q.dim() == k.dim() == v.dim() == result.dim() <= 4:
+        return "its tensors differ in their number of dims, or have more than four"
     if any(is_known(x.numel() == 0) for x in (q, k, v)):
         return "one of its tensors has no elements"
-    pairs = (*zip(k.shape[1:3], v.shape[1:3]), *zip(q.shape[:3], result.shape[:3]))
-    return "" if all(is_known(a == b) for a, b in pairs) else "its tensors differ in their batch or heads"
+    pairs = (*zip(k.shape[-3:-1], v.shape[-3:-1]), *zip(q.shape[:-1], result.shape[:-1]))
+    agree = all(is_known(a == b) or example_value(a) == example_value(b) > 1 for a, b in pairs)
+    return "" if agree else "its tensors differ in their batch or heads"

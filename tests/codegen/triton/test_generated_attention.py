@@ -117,6 +117,14 @@ def test_the_library_keeps_long_queries_and_what_it_is_told_to():
         assert len(triton_checks.run(attend, args, options=options)[0].library_calls) == 1
 
 
+@pytest.mark.parametrize("target", ["host", pytest.param("ascend", marks=pytest.mark.slow)])
+def test_no_batch_and_lengths_that_become_dynamic(target):
+    """The second call gives the keys and the values a symbol each."""
+    first, *more = (tuple(x[0] for x in heads(3, keys, group=1)) for keys in (40, 9, 20))
+    report = harness.check(F.scaled_dot_product_attention, *first, more=more, target=target, options=KERNEL, graphs=2)
+    assert not report.library_calls
+
+
 def test_a_kernel_that_cannot_serve_says_why():
     def dropping(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
