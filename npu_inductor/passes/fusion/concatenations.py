@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from npu_inductor.ir import dependence, index, nodes, sizes
-from npu_inductor.ir.buffers import Buffer
+from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Program
@@ -35,13 +35,13 @@ _MIN_MASKED_RUN = 16
 
 class _Part(NamedTuple):
     start: Size
-    kernel: Kernel  # of one store, with an axis for each dim of the buffer
+    kernel: Kernel  # of one store, with an axis for each dim of the view
 
 
 class _Concatenation(NamedTuple):
-    """A buffer, and the parts that tile it in order along one dim."""
+    """A view of a whole buffer, and the parts that tile it in order along one dim."""
 
-    buffer: Buffer
+    view: View
     dim: int
     parts: tuple[_Part, ...]
 
@@ -129,10 +129,10 @@ class _Fuser:
     def _into_readers(self, whole: _Concatenation, readers: dict[int, Step], masks: bool) -> dict[int, Kernel]:
         """Returns the readers with the parts inlined, if all can take them, so that the buffer is no longer needed."""
         kernels = {k: step for k, step in readers.items() if isinstance(step, Kernel)}
-        if whole.buffer in self.read_elsewhere or len(kernels) < len(readers):
+        if whole.view.buffer in self.read_elsewhere or len(kernels) < len(readers):
             return {}
         demand = sum(evaluations(kernel, load) for kernel in kernels.values() for load in _loads(kernel, whole))
-        points = ample(whole.buffer.whole.numel)
+        points = ample(whole.view.numel)
         for _, part in whole.parts:
             if not pays(part, demand * ample(sizes.product(part.sizes)) // max(points, 1), False):
                 return {}
@@ -149,7 +149,7 @@ class _Fuser:
         shares_reads = max(sources.values(), default=0) > 1
         if not (shares_reads or (self.target.launch_bound and not masks)):
             return {}
-        view = whole.buffer.whole
+        view = whole.view
         access = Access(view.buffer, view.dtype, view.index)
         joined = _inline(whole, Kernel(view.shape, view.rank, (Store(access, Load(access)),)), masks)
         return {position: joined} if joined and is_legal(joined, self.target) else {}
@@ -163,8 +163,17 @@ def _recognise(buffer: Buffer, writers: Sequence[Kernel]) -> _Concatenation | No
     # A reader may skip a part, whose checks must still run.
     if any(kernel.checks or kernel.stores[0].access.dtype != buffer.dtype for kernel in stores):
         return None
-    for dim, size in enumerate(buffer.shape):
-        parts = [part for kernel in stores if (part := _as_part(buffer, dim, kernel))]
+    # A part may have an axis within the last dim, such as the pairs of an interleaved rotary.
+    views, last = [buffer.whole], len(buffer.shape) - 1
+    for run in dict.fromkeys(kernel.sizes[-1] for kernel in stores if kernel.sizes and buffer.shape):
+        if isinstance(run, int) and run > 1 and (count := sizes.divide(buffer.shape[last], run)):
+            views.append(buffer.whole.unflatten(last, count, run))
+    return next(filter(None, (_tiled(view, stores) for view in views)), None)
+
+
+def _tiled(view: View, stores: Sequence[Kernel]) -> _Concatenation | None:
+    for dim, size in enumerate(view.shape):
+        parts = [part for kernel in stores if (part := _as_part(view, dim, kernel))]
         if size == 1 or len(parts) < len(stores):
             continue
         if len(parts) == 2 and (parts[0].start, parts[0].kernel.sizes[dim]) == (0, size):
@@ -174,18 +183,18 @@ def _recognise(buffer: Buffer, writers: Sequence[Kernel]) -> _Concatenation | No
             ordered.append(part)
             end = sizes.normal(end + part.kernel.sizes[dim])
         if end == size and len(ordered) == len(parts) > 1:
-            return _Concatenation(buffer, dim, tuple(ordered))
+            return _Concatenation(view, dim, tuple(ordered))
     return None
 
 
-def _as_part(buffer: Buffer, dim: int, kernel: Kernel) -> _Part | None:
+def _as_part(whole: View, dim: int, kernel: Kernel) -> _Part | None:
     """Returns the kernel as a part, if it writes exactly a range of one dim."""
     written = kernel.stores[0].access.index
-    across = sizes.product(size for k, size in enumerate(buffer.shape) if k != dim)
-    start, length = sizes.divide(written.offset, buffer.strides[dim]), sizes.divide(sizes.product(kernel.sizes), across)
+    across = sizes.product(size for k, size in enumerate(whole.shape) if k != dim)
+    start, length = sizes.divide(written.offset, whole.strides[dim]), sizes.divide(sizes.product(kernel.sizes), across)
     if start is None or length is None:
         return None
-    view = buffer.whole.narrow(dim, start, length)
+    view = whole.narrow(dim, start, length)
     solution = index.solve(written, kernel.sizes, view.index, view.shape)
     if solution is None or solution[0].sizes != view.shape:
         return None
@@ -207,12 +216,12 @@ def _narrowed(kernel: Kernel, axis: int, start: Size, length: Size) -> Kernel:
 
 
 def _loads(kernel: Kernel, whole: _Concatenation) -> list[Load]:
-    return [load for load in kernel.loads if load.access.buffer is whole.buffer]
+    return [load for load in kernel.loads if load.access.buffer is whole.view.buffer]
 
 
 def _inline(whole: _Concatenation, reader: Kernel, masks: bool) -> Kernel | None:
     """Returns the reader with all its loads of the buffer replaced by what the parts compute."""
-    view = whole.buffer.whole
+    view = whole.view
     while loads := _loads(reader, whole):
         access = loads[0].access
         solution = index.solve(view.index, view.shape, access.index, reader.sizes)
@@ -260,12 +269,12 @@ def _suits_masks(whole: _Concatenation, place: Index) -> bool:
     """Tells whether selecting among the parts is cheap, and harmless at the points that lie outside each."""
     kernels = [part.kernel for part in whole.parts]
     accesses = [load.access for kernel in kernels for load in kernel.loads]
-    contiguous = index.by_stride(whole.buffer.whole.index)[-1]
+    contiguous = index.by_stride(whole.view.index)[-1]
     return (
         [place.strides[axis] for axis in place.axes] == [1]
         # A transposing load needs tiles across rows, which would keep a reader's row from staying on chip.
         and all(access.index.strides[contiguous] in (0, 1) for access in accesses)
-        and ample(whole.buffer.shape[whole.dim] * whole.buffer.strides[whole.dim]) >= _MIN_MASKED_RUN
+        and ample(whole.view.shape[whole.dim] * whole.view.strides[whole.dim]) >= _MIN_MASKED_RUN
         and len(kernels) <= _MAX_MASKED_PARTS
         and sum(kernel.cost for kernel in kernels) <= _MAX_MASKED_COST
         and not any(access.gathers for access in accesses)
@@ -276,7 +285,7 @@ def _suits_masks(whole: _Concatenation, place: Index) -> bool:
 
 def _selected(whole: _Concatenation, reader: Kernel, coordinates: Sequence[Index]) -> Value:
     """Computes every part, each loading only within its own range, and selects the one that holds the point."""
-    fits = sizes.bounds(whole.buffer.shape[whole.dim])[1] < 2**30
+    fits = sizes.bounds(whole.view.shape[whole.dim])[1] < 2**30
     place = Position(coordinates[whole.dim], I32 if fits else I64)
 
     def within(part: _Part) -> tuple[Value, Value]:

@@ -92,6 +92,18 @@ def pairs(x):
     return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
 
 
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("ascend", marks=slow)])
+def test_a_partial_interleaved_rotary_joins_the_cache_write(target):
+    def function(q, k, angles, keys, position):
+        cos, sin = (x.repeat_interleave(2) for x in angles)
+        q, k = (torch.cat([x[..., :16] * cos + pairs(x[..., :16]) * sin, x[..., 16:]], -1) for x in (q, k))
+        keys.index_copy_(2, position, k)
+        return q
+
+    arguments = randn(2, 6, 1, 32), randn(2, 2, 1, 32), randn(2, 8), randn(2, 2, 9, 32), torch.tensor([4])
+    check(function, *arguments, target=target, launches=1)
+
+
 @pytest.mark.parametrize(
     ("rotate", "norm", "dtype", "target", "dynamic"),
     [
