@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -22,12 +22,14 @@ from npu_inductor.ir.contractions import (
     Product,
     QuantisedMatmul,
 )
+from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Call, CallKind, Program
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import F32, STORAGE
-from npu_inductor.ir.steps import Effect, Region, Step
+from npu_inductor.ir.steps import Effect, Region, Resource, Step
 from npu_inductor.ir.values import Parameter
 from npu_inductor.passes import Context
+from npu_inductor.passes.fusion.epilogues import place
 from npu_inductor.targets.base import Target
 
 ELEMENTS = (torch.float32, torch.bfloat16, torch.float16)
@@ -167,7 +169,10 @@ def _saves_bytes(step: Contraction, target: Target) -> bool:
 
 
 def saving_launches(region: Region, target: Target) -> set[Step]:
-    """Finds the products of few rows that share their input. Memory bounds them either way, so one launch wins."""
+    """Finds the products of few rows that can share a launch. Memory bounds them either way, so one launch wins.
+
+    They share it with others of their input, or while decoding with the activation that leads to the next product.
+    """
     # A short prompt says nothing of the next one's length.
     takes_prompts = any(isinstance(step, Attention) and sizes.symbols([step.q.shape[2]]) for step in region)
     sharing: dict[View, list[Matmul]] = defaultdict(list)
@@ -176,7 +181,24 @@ def saving_launches(region: Region, target: Target) -> set[Step]:
             rows = step.a.shape[1]
             if sizes.known_le(rows, FEW_ROWS) or (sizes.hint(rows) <= FEW_ROWS and not takes_prompts):
                 sharing[step.a].append(step)
-    return {part for parts in sharing.values() if len(parts) > 1 and target.launch_bound for part in parts}
+    found: set[Step] = {part for parts in sharing.values() if len(parts) > 1 for part in parts}
+    if any(
+        isinstance(step, Attention) and is_decoding(step.q.shape[2], sizes.hint(step.k.shape[2])) for step in region
+    ):
+        found.update(_before_activations(region, [parts[0] for parts in sharing.values()]))
+    return found if target.launch_bound else set()
+
+
+def _before_activations(region: Region, products: Sequence[Matmul]) -> Iterator[Matmul]:
+    readers: dict[Resource, list[Step]] = defaultdict(list)
+    for step in region:
+        for read in step.reads:
+            readers[read].append(step)
+    for product in products:
+        match readers[product.out.buffer]:
+            case [Kernel() as kernel] if not (kernel.inner_axes or kernel.scatters) and place(kernel, [product]):
+                if all(readers[made] and all(type(step) is Matmul for step in readers[made]) for made in kernel.writes):
+                    yield product
 
 
 def unfused(step: Product, cloner: BufferCloner) -> Region:

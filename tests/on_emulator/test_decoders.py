@@ -86,15 +86,14 @@ def dry_run(name, layers, target, room):
     """Reports a token of a model with a real one's heads, whose cache is on the device or stays on the CPU."""
     model = build(name, layers, width=1024, heads=8, dtype=torch.bfloat16).to("npu" if target == "ascend" else "cpu")
     cache = transformers.StaticCache(model.config, max_cache_len=room)
-    cache.early_initialization(1, 2, 128, model.dtype, model.device)
+    cache.early_initialization(1, 8 if name == "GPT2" else 2, 128, model.dtype, model.device)
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     report = npu_inductor.explain(model, token, cache=cache, options={"dry_run": True, "target": target})
     held = [*model.parameters(), *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
     return report, sum(tensor.nbytes for tensor in held)
 
 
-# GPT-2 takes ten, since its activation follows a product that the library does.
-LAYERS = [(name, target) for name in MODELS for target in ("ascend", "cuda") if name != "GPT2"]
+LAYERS = [(name, target) for name in MODELS for target in ("ascend", "cuda")]
 
 
 @pytest.mark.parametrize(
