@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from npu_inductor.errors import BufferOverflow
 from npu_inductor.plan.triton_abi import WARPS
 from npu_inductor.runtime import torch_internals
 from npu_inductor.runtime.function_writer import FunctionWriter
@@ -37,7 +38,10 @@ def warps(elements: int) -> int:
 def build(
     source: str, name: str, signature: Mapping[str, str], constants: Mapping[str, int], index: int, elements: int
 ) -> compiler.Runner:
-    """Returns a function that launches the kernel on the current stream of the GPU with this index."""
+    """Returns a function that launches the kernel on the current stream of the GPU with this index.
+
+    May raise `BufferOverflow`, for a product whose tiles this model of GPU has no room for.
+    """
     pointers = [position for position, kind in enumerate(signature.values()) if kind.startswith("*")]
     whole = pointers + [position for position, kind in enumerate(signature.values()) if kind in ("i32", "i64")]
     current_device, current_stream = torch_internals.cuda_queries()
@@ -53,6 +57,14 @@ def build(
         run = kernel.run  # this loads the kernel, and so comes first
         kernels.append(kernel)
         return launchers.setdefault(are_aligned, (run, kernel.function, kernel.packed_metadata, tail))
+
+    # Only products fill the shared memory, and most of all where aligned operands let loads run ahead.
+    if "tl.dot" in source:
+        try:
+            with torch.cuda.device(index):
+                compile_for(0)
+        except compiler.import_triton().OutOfResources as error:
+            raise BufferOverflow(f"{name} does not fit this GPU: {error}") from error
 
     writer, names = FunctionWriter(f"<launch of {name}>", {}), [f"a{position}" for position in range(len(signature))]
     listed = "".join(f"{argument}, " for argument in names)

@@ -8,6 +8,7 @@ import json
 import math
 import operator
 import os
+import statistics
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -25,6 +26,8 @@ from npu_inductor.runtime.triton.drivers import driver_for
 from npu_inductor.runtime.triton.faults import Faults
 
 _TIMED_LAUNCHES = 10
+_FILLER_BYTES = 128 << 20  # a device takes longer to write these than the host does to launch a kernel
+_LEAST_GAIN = 1.02  # over the first tile; less may be noise, and the choice is kept for good
 _PROGRAMS_WORTH_TIMING = 4096  # these fill any device
 _RANKINGS = 64  # that a launch remembers, each for one set of sizes
 
@@ -167,7 +170,12 @@ class _Kernel:
                 built.append(first if is_first else _Built(launcher.build(spec, constants), constants))
         if len(built) < 2:
             return built[0] if built else first
-        best = min(built, key=lambda one: launcher.time(lambda: one.run(self._programs(one.constants, args), args)))
+
+        def time(one: _Built) -> float:
+            launch = functools.partial(one.run, self._programs(one.constants, args), args)
+            return launcher.time(launch) * (1 if one is first else _LEAST_GAIN)
+
+        best = min(built, key=time)
         store.write("tiles", key, json.dumps(best.constants).encode())
         return best
 
@@ -278,14 +286,23 @@ class Launcher:
         return self._module.get_device_name(self.device)
 
     def time(self, launch: Callable[[], None]) -> float:
-        """Returns the milliseconds that several launches take on the device, after a first."""
+        """Returns the median of the milliseconds that a launch takes on the device, after a first.
+
+        Each is queued behind a large write. Without that a short kernel's time would be the host's, and its operands
+        would all be in the cache.
+        """
         module = self._module
         with module.device(self.device):
-            start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
             launch()
-            start.record()
-            for _ in range(_TIMED_LAUNCHES):
+            try:
+                filler = torch.empty(_FILLER_BYTES // 4, dtype=torch.int32, device=self.device)
+            except torch.OutOfMemoryError:
+                filler = torch.empty(0, device=self.device)
+            spans = [[module.Event(enable_timing=True) for _ in range(2)] for _ in range(_TIMED_LAUNCHES)]
+            for start, end in spans:
+                filler.zero_()
+                start.record()
                 launch()
-            end.record()
+                end.record()
             end.synchronize()
-            return start.elapsed_time(end)
+            return statistics.median(start.elapsed_time(end) for start, end in spans)

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import triton
 from support.kernel_cases import CASES, DYNAMIC, randn
 from support.triton_checks import assert_compiles_for_sm90, run
 from triton.backends.compiler import GPUTarget
 
+from npu_inductor.errors import BufferOverflow
 from npu_inductor.runtime import torch_internals
 from npu_inductor.runtime.triton import compiler, cuda
 
@@ -63,6 +65,20 @@ def test_a_launch_hands_tritons_launcher_what_triton_itself_would(monkeypatch):
     assert (ours[:6], ours[9:]) == (theirs[:6], theirs[9:]) and kernel.metadata.num_warps == spec.constants[
         "WARPS"
     ] == 4
+
+
+def test_a_product_too_large_for_this_gpu_is_an_overflow(monkeypatch):
+    """The launcher then tries smaller tiles, and tuning leaves it out."""
+
+    class TooLarge:
+        @property
+        def run(self):
+            raise triton.OutOfResources(200 << 10, 99 << 10, "shared memory")
+
+    monkeypatch.setattr(compiler, "build", lambda *args: (TooLarge(), ()))
+    monkeypatch.setattr(torch_internals, "cuda_queries", lambda: (lambda: 0, lambda index: 55))
+    with pytest.raises(BufferOverflow, match="shared memory"):
+        cuda.build("tl.dot", "product", {"a": "*fp16"}, {}, -1, 2048)
 
 
 def test_doubles_and_the_math_library():

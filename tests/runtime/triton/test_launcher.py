@@ -1,6 +1,7 @@
 """What the launcher does about a device's compiler, and kernels that no small program can reach."""
 
 import dataclasses
+import json
 import mmap
 
 import pytest
@@ -9,6 +10,7 @@ from support.kernel_cases import randn
 from support.triton_checks import assert_compiles_for_sm90, assert_vendor_accepts, run
 
 from npu_inductor import plan as plans
+from npu_inductor.cache import store
 from npu_inductor.codegen.triton.emitter import TritonEmitter
 from npu_inductor.codegen.triton.passes import PASSES
 from npu_inductor.errors import BufferOverflow, DeviceError
@@ -92,6 +94,13 @@ def test_tiles_are_timed_once_outside_a_capture_and_never_in_place(builds, monke
     times += [1.0, 2.0, 3.0]
     on_hardware()(x, out)
     assert not times, "a damaged choice is made again"
+
+    choice.unlink()
+    times += [1.0, 0.99, 0.995]
+    on_hardware()(x, out)
+    assert json.loads(store.read("tiles", choice.name)) == pure.kernels[0].constants, (
+        "noise does not unseat the first tile"
+    )
 
 
 def test_a_device_with_no_driver_is_an_error():
