@@ -128,3 +128,18 @@ def test_a_device_that_an_object_remembers_follows_its_tensors():
     row = torch.empty(1, 4, device="meta")
     report = npu_inductor.explain(append, Cache(), row, options={"target": "ascend", "dry_run": True})
     assert report.kernels and not report.fallbacks
+
+
+@pytest.mark.parametrize(
+    ("function", "passes"),
+    [
+        (lambda x, y: x + y.t(), 5),
+        (lambda x, y: x.t() + y.t(), 3),
+        (lambda x, y: x.t().contiguous(), 2),
+        (lambda x, y: x + y[0, :, None], 2 + 1 / 64),
+    ],
+)
+def test_eager_on_a_device_pays_for_an_operand_that_lies_across_the_result(function, passes):
+    x, y = torch.empty(64, 64, device="meta"), torch.empty(64, 64, device="meta")
+    report = npu_inductor.explain(function, x, y, options={"target": "ascend", "dry_run": True})
+    assert report.estimate.eager.bytes == passes * x.nbytes

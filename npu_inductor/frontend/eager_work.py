@@ -3,6 +3,8 @@
 The dearer side of each branch counts, and of each `while_loop` as many trips as one of our replays makes.
 """
 
+import math
+
 import torch
 from torch import fx
 
@@ -52,6 +54,8 @@ def _work(node: fx.Node, costs: Costs) -> list[Work]:
         return []
     if op.overloadpacket in _INDEXED_WRITES:
         return _indexed_write(node, reads)
+    if torch.Tag.pointwise in op.tags and op is not aten.clone.default and costs.asynchronous:
+        writes += _transposed_copies(node)
     waits = torch.Tag.dynamic_output_shape in op.tags and node.meta.get("unbacked_bindings")
     return [op_work(str(op), reads, writes), *[_SYNC] * bool(waits)]
 
@@ -66,6 +70,24 @@ def _indexed_write(node: fx.Node, operands: list[Extent]) -> list[Work]:
     if "mean" in node.args:  # it fills the counts and the ones, scatters those, finds and replaces zeros, and divides
         moved += [whole, values, scatter, whole, whole, 3 * whole]
     return [Work(Kind.OP, size) for size in moved]
+
+
+def _transposed_copies(node: fx.Node) -> list[Extent]:
+    """Lists a read and a write of each operand of a pointwise op whose rows are the result's columns.
+
+    CANN's ops copy it first, by `l0op::Contiguous`. A GPU's read it across its rows, which costs yet more: on an H100
+    `x + y.t()` took five times as long as its bytes do.
+    """
+
+    def row(tensor: torch.Tensor) -> int | None:
+        sizes = zip(reversed(tensor.shape), reversed(tensor.stride())) if tensor.layout is torch.strided else ()
+        dims = enumerate(map(torch_api.example_value, pair) for pair in sizes)
+        return next((back for back, (size, stride) in dims if size > 1 and stride == 1), None)
+
+    result = _tensors(node)[0]
+    count = math.prod(_extent(result).shape)
+    across = (tensor for tensor in _tensors(node.args) if row(tensor) not in (None, row(result)))
+    return [extent for tensor in across if (extent := _extent(tensor)).bytes == count * tensor.itemsize] * 2
 
 
 def _is_write_back(node: fx.Node) -> bool:
