@@ -6,6 +6,7 @@ from support.kernel_cases import randn
 from support.triton_checks import run
 from triton.backends.compiler import GPUTarget
 
+import npu_inductor
 from npu_inductor import plan as plans
 from npu_inductor.codegen.triton import tuning
 from npu_inductor.runtime.triton import compiler, cuda
@@ -34,6 +35,13 @@ def test_a_dynamic_row_is_looped_only_where_it_is_too_long():
 def test_a_kernel_that_takes_less_than_its_launch_is_not_timed():
     (kernel,) = run(lambda x: x * 2, (randn(9000),), target="cuda")[0].kernels
     assert kernel.constants == {"TILE0": 1024, cuda.WARPS: 4} and not kernel.candidates
+
+
+@pytest.mark.parametrize(("length", "tile"), [(140 * 1024, 256), (290 * 1024, 256), (310 * 1024, 512), (1 << 22, 1024)])
+def test_a_tile_is_halved_where_the_last_round_would_leave_cores_idle(length, tile):
+    options = {"target": "cuda", "dry_run": True}
+    (plan,) = npu_inductor.explain(lambda x: x * 2, torch.empty(length, device="meta"), options=options).plans
+    assert plan.kernels[0].constants["TILE0"] == tile
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for a GPU's timer, on CPU tensors")

@@ -27,6 +27,7 @@ _MAX_DIMS = 3
 _MAX_CHOICES = 6  # axes that are considered as dims
 BUSY = 0.9  # the share of the cores that is enough
 SMALL_TILE = 2048  # elements; a smaller tile is not worth another core
+_LEAST_BALANCED_TILE = 256  # elements; one warp's
 _DYNAMIC_TILE = 4096  # elements; room for sizes that turn out larger than the first call's
 _SHORTEST_DYNAMIC, _SHORTEST_DYNAMIC_ROW = 8, 128
 _ROW_STEP = 512
@@ -65,7 +66,7 @@ def choose(kernel: Kernel, target: TritonTarget, any_size: bool = False, adjusta
     With `any_size`, no dim spans a dynamic axis. With `adjustable` none spans any, so that all may shrink.
     """
     search = _Search(kernel, target, any_size or adjustable, adjustable)
-    return search.unrolled(search.grown(search.best()))
+    return search.unrolled(search.grown(search.balanced(search.best())))
 
 
 def fills(programs: int, target: TritonTarget) -> bool:
@@ -345,6 +346,17 @@ class _Search:
             ops = (value for value in kernel.values if isinstance(value, Op) and last not in kernel.axes_of[value])
             work = sum(OPS[value.name].cost for value in ops)
         return rows * work * min(tiling.extents[last], _THREADS) / _LANES
+
+    def balanced(self, tiling: Tiling) -> Tiling:
+        """Halves a streaming tile whose last round leaves many cores idle, where only powers of two can be had."""
+        if not self.target.powers_of_two or self.kernel.inner_axes or self.dynamic or not tiling.dims:
+            return tiling
+        axis, tiles = tiling.dims[0], self._tiles(tiling)
+        if tiles < self.target.cores or fills(tiles, self.target) or tiling.extents[axis] < 4:
+            return tiling
+        extents = {**tiling.extents, axis: tiling.extents[axis] // 2}
+        halved = Tiling(extents, whole := self._whole(extents), self.estimate.bytes(extents, whole))
+        return self.balanced(halved) if math.prod(extents.values()) >= _LEAST_BALANCED_TILE else tiling
 
     def unrolled(self, tiling: Tiling) -> Tiling:
         """Keeps several rows of a gather or scatter in flight, where DMA moves each by itself."""
