@@ -91,8 +91,9 @@ class LoopSchedule:
         if isinstance(kernel, SummingKernel):
             tiles = (-(-sz.hint(kernel.sizes[k]) // self.scope.tiling.extents.get(k, 1)) for k in range(kernel.outer))
             repeats = sz.hint(kernel.programs) + 2 * math.prod(tiles) * bool(self.looped)
-        stored = sum(kernel.footprint(store.access) * (repeats if store.combiner else 1) for store in kernel.stores)
-        return stored + sum(kernel.footprint(load.access) for load in loads)
+        patterns = self.writer.memory.patterns
+        stored = sum(patterns[one.access].footprint(kernel) * (repeats if one.combiner else 1) for one in kernel.stores)
+        return stored + sum(patterns[load.access].footprint(kernel) for load in loads)
 
     def _start_sums(self) -> None:
         """Clears the program's sums across the rows. They are on chip if a row is, and otherwise in memory."""

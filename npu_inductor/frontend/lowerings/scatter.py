@@ -98,7 +98,7 @@ def _mean(total: Value, count: Value) -> Value:
 def _reduce_into(b: Builder, x: View, indexed: Indexed, source: Operand, reduce: str, include_self: bool) -> View:
     combiner = combiner_for(_COMBINERS[reduce], x.dtype)
     decline_if(reduce == "mean" and x.dtype == BOOL, "a mean of bools")
-    if _needs_keys(b, x, indexed, combiner):
+    if _needs_keys(b, x, indexed, combiner, include_self):
         return _extremes_by_keys(b, x, indexed, source, combiner, include_self)
     if include_self and reduce != "mean":
         return _write(b, b.copy(b.result(), x), indexed, source, combiner)
@@ -138,12 +138,12 @@ def _reduce_and_count(b: Builder, x: View, indexed: Indexed, source: Operand, re
     return toolkit.each(b, result)
 
 
-def _needs_keys(b: Builder, x: View, indexed: Indexed, combiner: str) -> bool:
-    """Tells whether there may be many extremes of floats to take, on a device that has atomics only for integers'."""
+def _needs_keys(b: Builder, x: View, indexed: Indexed, combiner: str, own: bool) -> bool:
+    """Tells whether many extremes of floats go by keys: for want of atomics, or to spare a count of the picks."""
     if b.target.language != "triton" or STORAGE[x.dtype][0] != F32 or combiner not in ("minimum", "maximum"):
         return False
     few = sizes.known_le(sizes.product([indexed.shape[k] for k in indexed.colliding]), MANY_WRITES - 1)
-    return not few and has_atomic(b.target, combiner, I32) and not has_atomic(b.target, combiner, x.dtype)
+    return not few and has_atomic(b.target, combiner, I32) and not (own and has_atomic(b.target, combiner, x.dtype))
 
 
 def _extremes_by_keys(b: Builder, x: View, indexed: Indexed, source: Operand, combiner: str, own: bool) -> View:

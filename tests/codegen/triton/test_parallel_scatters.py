@@ -66,6 +66,27 @@ def test_the_last_of_many_writes_wins(name, target, launched):
     assert "debug_barrier" not in spec.source and (programs > 1 or name == "pairs")
 
 
+@pytest.mark.parametrize("target", ["ascend", "cuda"])
+def test_the_cells_are_cleared_by_what_fills_the_destination(target, launched, monkeypatch):
+    """Fresh memory holds large turns here, which would win wherever a cell was left as it came."""
+
+    def allocate(self, shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device).fill_(1111)
+
+    monkeypatch.setattr(launcher.Launcher, "allocate", allocate)
+    args = randn(7, 30), randint(0, 7, 99), randint(-30, 30, 99), randn(99)
+    run(lambda x, i, j, v: (x.t() * 2).index_put((j, i), v), args, target=target, rtol=0, atol=0)
+    assert len(launched) == 3 and "def part" not in launched[0][0].source
+
+
+def test_elections_side_by_side_share_their_launches(launched):
+    def function(keys, values, index, new):
+        keys[index], values[index] = new, -new
+
+    run(function, (randn(30, 8), randn(30, 8), randint(0, 30, 70), randn(70, 8)), target="cuda", rtol=0, atol=0)
+    assert len(launched) == 3
+
+
 def test_a_call_with_few_writes_gains_no_launch(launched):
     calls = [(randn(rows, 8), randint(0, rows, n), randn(n, 8)) for rows, n in [(5, 3), (9, 70), (4, 20)]]
     run(put, *calls, target="cuda", dynamic=True, rtol=0, atol=0)
@@ -84,9 +105,9 @@ def test_a_bad_index_among_many_is_reported():
     [
         (lambda start, other: (start + torch.arange(80),), 2),
         (lambda start, other: (torch.arange(80), other), 2),
-        (lambda start, other: (start + torch.arange(80) * 2,), 4),  # -90 and 10 are the same row
-        (lambda start, other: (start + torch.arange(80) * 0,), 4),
-        (lambda start, other: (torch.arange(80) + other,), 4),
+        (lambda start, other: (start + torch.arange(80) * 2,), 3),  # -90 and 10 are the same row
+        (lambda start, other: (start + torch.arange(80) * 0,), 3),
+        (lambda start, other: (torch.arange(80) + other,), 3),
     ],
 )
 def test_only_indices_that_provably_differ_skip_the_election(indices, launches, launched):
@@ -111,6 +132,7 @@ def test_one_value_is_written_in_any_order(launched):
         ("ascend", torch.float32, "amax", True),
         ("ascend", torch.float32, "amin", False),
         ("cuda", torch.bfloat16, "amax", False),
+        ("cuda", torch.float32, "amax", False),
         ("cuda", torch.float16, "amin", True),
     ],
 )
@@ -135,6 +157,12 @@ def test_counting_takes_no_launch_of_its_own(reduce, own, target, launched):
     args = randn(2, 9, 2, 5), randint(0, 7, 8), randn(2, 8, 2, 5)
     run(lambda x, i, s: x.index_reduce(1, i, s, reduce, include_self=own).relu(), args, target=target)
     assert len(launched) == 3
+
+
+def test_a_count_moves_one_element_of_each_row():
+    args = randn(9, 64), randint(0, 9, 50), randn(50, 64)
+    plan, _ = run(lambda x, i, s: x.index_reduce(0, i, s, "mean"), args, target="cuda")
+    assert plan.kernels[1].bytes_moved == 50 * (8 + 3 * 64 * 4 + 2 * 4)
 
 
 def test_a_row_of_many_tiles_is_counted_once(launched):

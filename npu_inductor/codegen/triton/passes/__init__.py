@@ -7,7 +7,7 @@ from npu_inductor.codegen.triton.passes.bundles import bundle_launches
 from npu_inductor.codegen.triton.passes.column_sums import fuse_column_sums
 from npu_inductor.codegen.triton.passes.legalize import legalize_kernels
 from npu_inductor.codegen.triton.passes.narrow_indices import narrow_indices
-from npu_inductor.codegen.triton.passes.parallel_writes import parallelize_writes, share_destinations
+from npu_inductor.codegen.triton.passes.parallel_writes import elect_writers, parallelize_writes, share_destinations
 from npu_inductor.codegen.triton.passes.select_tiles import select_tiles
 from npu_inductor.codegen.triton.passes.split_reduction import split_reductions
 from npu_inductor.codegen.triton.passes.summaries import allow_summaries
@@ -26,6 +26,7 @@ def _pass(name: str, change: Callable[[Program, TritonTarget], Program], optiona
 
 PASSES = [
     _pass("fuse_column_sums", fuse_column_sums, optional=True),
+    _pass("elect_writers", elect_writers, optional=True),
     _pass("legalize", legalize_kernels, optional=False),
     _pass("summarise", allow_summaries, optional=True),
     _pass("split_reductions", split_reductions, optional=True),

@@ -48,6 +48,18 @@ class AccessPattern(NamedTuple):
     def axes(self) -> frozenset[int]:
         return self.access.index.axes.union(self.gathered, self.must_cover, *(term.axes for term in self.terms))
 
+    def footprint(self, kernel: Kernel) -> int:
+        """Estimates the bytes that it moves, without those that its mask cuts off the ends of an axis."""
+        moved = kernel.footprint(self.access)
+        for axis in self.access.index.axes:
+            low, high = 0, (size := sz.hint(kernel.sizes[axis]))
+            for form in (term.form for term in self.terms if term.form is not None and term.axes == {axis}):
+                step, offset = sz.hint(form.strides[axis]), sz.hint(form.offset)
+                low = max(low, -(offset // step)) if step > 0 else low
+                high = min(high, offset // -step + 1) if step < 0 else high
+            moved = moved * max(0, high - low) // max(1, size)
+        return moved
+
     def has_rows(self, dims: Sequence[int]) -> bool:
         """Tells whether each row of a tile is contiguous, wherever it lies. Threads move many such rows at once."""
         return bool(dims) and dims[-1] not in self.gathered and self.access.index.strides[dims[-1]] == 1

@@ -19,13 +19,42 @@ from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.scalar_ops import I32, I64
+from npu_inductor.ir.steps import Region, Step
 from npu_inductor.ir.values import Access, Checked, Const, Load, Op, Position, Value, cast, op
 from npu_inductor.passes.extents import all_of, at_most, within_bounds
 from npu_inductor.targets.triton import TritonTarget
 
 # Fewer writes than this, made one after another, take less time than two more launches.
 MANY_WRITES = 64
+_SECTOR = 32  # bytes; the least that a write to a place of its own moves
 _GOLDEN = 40503  # 2^16 over the golden ratio, whose multiples spread evenly
+
+
+def elect_writers(program: Program, target: TritonTarget) -> Program:
+    """Makes steps of an election that has few enough cells to clear them all, which then shares another's launch."""
+    names = (f"cells{number}" for number in itertools.count())
+    idle_bytes = int(target.costs.kernel_us / 1e6 * target.costs.bytes_per_s)
+
+    def elected(before: list[Step], step: Step) -> list[Step] | None:
+        if type(step) is not Kernel or not step.collides or 0 in step.sizes:
+            return None
+        if _is_worth_electing(kernel := _loosened(step), target) is not True:
+            return None
+        winners, (clear, *others) = _election(kernel, next(names), target)
+        if not sz.known_le(winners.span * I32.itemsize, idle_bytes + _SECTOR * sz.product(clear.sizes)):
+            return None
+        if before and (both := _also_clearing(before[0], kernel, winners)):
+            return [both, *others]
+        zeros = Store(Access(winners, I32, Index((1,))), Const(0, I32))
+        return [*before, Kernel(winners.shape, 1, (zeros,), kernel.origins, kernel.when), *others]
+
+    def elect_in(region: Region) -> Region:
+        placed: list[Step] = []
+        for step in region:
+            placed[-1:] = elected(placed[-1:], step) or [*placed[-1:], step]
+        return tuple(placed)
+
+    return program.map_regions(elect_in)
 
 
 def parallelize_writes(program: Program, target: TritonTarget) -> Program:
@@ -36,10 +65,11 @@ def parallelize_writes(program: Program, target: TritonTarget) -> Program:
         if not kernel.collides:
             yield split
             return
-        kernel = _with_outer(kernel, frozenset.intersection(*(_order_free(kernel, store) for store in kernel.stores)))
+        kernel = _loosened(kernel)
         wanted = _is_worth_electing(kernel, target)
         if wanted is not False:
-            yield _elected(kernel, wanted, next(names), target)
+            winners, kernels = _election(kernel, next(names), target)
+            yield Split.of(kernels, wanted, [winners])
         if wanted is not True:
             yield Split.of([kernel])
 
@@ -87,8 +117,9 @@ def _owned(kernel: Kernel, owners: int) -> Kernel:
     return replace(kernel, stores=tuple(store._replace(access=new) for store, new in zip(kernel.stores, masked)))
 
 
-def _with_outer(kernel: Kernel, axes: frozenset[int]) -> Kernel:
-    """Makes some inner axes outer. The others keep their order."""
+def _loosened(kernel: Kernel) -> Kernel:
+    """Makes outer the inner axes along which the order of stores cannot matter. The others keep their order."""
+    axes = frozenset.intersection(*(_order_free(kernel, store) for store in kernel.stores))
     if not axes:
         return kernel
     order = [*range(kernel.outer), *sorted(axes), *sorted(kernel.inner_axes - axes)]
@@ -150,8 +181,8 @@ def _is_worth_electing(kernel: Kernel, target: TritonTarget) -> sz.Scalar:
     return all_of([at_most(MANY_WRITES, writes), at_most(writes, LIMIT), at_most(width, target.cores * SMALL_TILE)])
 
 
-def _elected(kernel: Kernel, wanted: sz.Scalar, name: str, target: TritonTarget) -> Split:
-    """Makes three launches: one clears the cells that will be used, one elects each cell's last writer, one writes.
+def _election(kernel: Kernel, name: str, target: TritonTarget) -> tuple[Buffer, list[Kernel]]:
+    """Makes cells and three kernels: one clears those that will be used, one elects their last writers, one writes.
 
     No launch reads what another program of the same launch writes, so the order of programs cannot matter.
     """
@@ -180,4 +211,18 @@ def _elected(kernel: Kernel, wanted: sz.Scalar, name: str, target: TritonTarget)
     wins = Load(cell).eq(turn)
     only_winners = access._replace(mask=wins if access.mask is None else access.mask & wins)
     write = replace(kernel, outer=kernel.rank, stores=(store._replace(access=only_winners),))
-    return Split.of((piece.simplified() for piece in (clear, elect, write)), wanted, [winners])
+    return winners, [piece.simplified() for piece in (clear, elect, write)]
+
+
+def _also_clearing(before: Step, scatter: Kernel, winners: Buffer) -> Kernel | None:
+    """Has the kernel that fills the destination clear the cells too, if each of its elements has one."""
+    if type(before) is not Kernel or before.inner_axes or before.scatters or before.when is not scatter.when:
+        return None
+    written = scatter.stores[0].access
+    destination = written.buffer
+    if winners.span != destination.span + 1 or sz.product(before.sizes) != destination.span:
+        return None
+    for access in (store.access for store in before.stores if store.access.buffer is destination):
+        if access.dtype == written.dtype == destination.dtype and len(access.index.axes) == before.rank:
+            return replace(before, stores=(*before.stores, Store(Access(winners, I32, access.index), Const(0, I32))))
+    return None
