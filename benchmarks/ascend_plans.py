@@ -8,6 +8,8 @@ from functorch.compile import make_boxed_func
 from torch import fx
 
 from benchmarks import models
+from benchmarks.ascend_counts import dry_run
+from benchmarks.device_workloads import DEVICE_WORKLOADS
 from benchmarks.measure import step_of
 from benchmarks.workloads import WORKLOADS, Case, Workload
 from npu_inductor import driver
@@ -32,8 +34,16 @@ class _MeanSquare(torch.nn.Module):
 
 
 def matching(pattern: str) -> list[Workload]:
-    workloads = [*WORKLOADS, Workload("models", "minilm_backward", (4, 48), _minilm_backward)]
+    workloads = [*WORKLOADS, Workload("models", "minilm_backward", (4, 48), _minilm_backward), *DEVICE_WORKLOADS]
     return [workload for workload in workloads if re.search(pattern, f"{workload.family} {workload.label}")]
+
+
+def plans_of(workload: Workload, socs: Sequence[str]) -> dict[str, list[Plan]]:
+    """Gives the plans for each SoC. The accelerator's workloads are too large to run, and get a dry run."""
+    if workload not in DEVICE_WORKLOADS:
+        return compile_plans(workload.case(), socs, workload.dynamic)
+    options = {"target": "ascend", "cann_version": "9.2.0"}
+    return {soc: list(dry_run(workload.case("meta"), options | {"soc": soc}).plans) for soc in socs}
 
 
 def compile_plans(case: Case, socs: Sequence[str], dynamic: bool = False) -> dict[str, list[Plan]]:

@@ -4,7 +4,7 @@ import argparse
 import re
 import sys
 
-from benchmarks.ascend_plans import compile_plans, matching
+from benchmarks.ascend_plans import matching, plans_of
 from npu_inductor.codegen.triton.ascend import vendor_check
 from npu_inductor.errors import Error
 from npu_inductor.plan import Kernel
@@ -16,7 +16,7 @@ PER_ELEMENT = re.compile(r"gather|scatter|index|nll_loss|max_pool\w*backward")
 def complaint(kernel: Kernel, verdict: vendor_check.Verdict) -> str | None:
     if verdict.error is not None:
         return f"refused: {verdict.error}"
-    if not verdict.double_buffered:
+    if not (verdict.double_buffered or vendor_check.may_be_single_buffered(kernel)):
         return "no double buffering"
     if verdict.scalar_accesses and not any(map(PER_ELEMENT.search, kernel.ops)):
         return "a loop over elements"
@@ -37,7 +37,7 @@ def main() -> int:
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     total, complaints = 0, []
     for workload in workloads:
-        for soc, plans in compile_plans(workload.case(), args.soc, workload.dynamic).items():
+        for soc, plans in plans_of(workload, args.soc).items():
             kernels = [kernel for plan in plans for kernel in plan.kernels + plan.alternatives]
             verdicts = vendor_check.check(kernels, soc)
             counts = [

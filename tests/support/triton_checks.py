@@ -46,9 +46,8 @@ def assert_vendor_accepts(found):
     for soc, kernels in by_soc.items():
         for kernel, verdict in zip(kernels, vendor_check.check(kernels, soc, python.parents[1] / "verdicts")):
             assert verdict.error is None, f"{verdict.error}\n{kernel.source}"
-            is_one_row = len(kernel.tile) == 1 and not kernel.constants
             problem = f"no room for double buffering with {kernel.constants}\n{kernel.source}"
-            assert verdict.double_buffered or is_one_row, problem
+            assert verdict.double_buffered or vendor_check.may_be_single_buffered(kernel), problem
 
 
 def assert_compiles_for_sm90(plan):
