@@ -80,7 +80,7 @@ PORTABLE = [
     Pass("fold_constants", fold_constants),
     Pass("concatenate_weights", products.concatenate_weights),
     Pass("gather_updates", foreach.gather_updates),
-    *_if_it_loops(Pass("propagate_copies", copies.propagate_copies), _DCE),
+    *_if_it_loops(Pass("propagate_copies", copies.propagate_copies), _DCE) * 2,  # a backward may flip twice
     *_INLINE,
     Pass("read_grouped_heads", grouped_heads.read_grouped_heads),
     _DCE,
@@ -99,7 +99,7 @@ PORTABLE = [
     *_HORIZONTAL_FUSION,
     *_if_it_branches(Pass("absorb_neighbours", hoist_sink.absorb_neighbours), *_VERTICAL_FUSION, *_HORIZONTAL_FUSION),
     *_if_it_branches(Pass("merge_sides", if_convert.merge_sides)),
-    *_if_it_loops(Pass("distribute_loops", distribution.distribute_loops), *_VERTICAL_FUSION),
+    *_if_it_loops(Pass("distribute_loops", distribution.distribute_loops)),
     Pass("share_updates", foreach.share_updates),
     *_if_it_loops(Pass("loops_into_kernels", loops_into_kernels)),
     *_if_it_branches(Pass("choose_strategies", strategy.choose_strategies, optional=False)),

@@ -17,6 +17,7 @@ from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
 from npu_inductor.passes.control_flow.float_arguments import read_floats_from_memory
 from npu_inductor.passes.loops.one_core import one_core_us
+from npu_inductor.passes.loops.trips import is_recurrence
 from npu_inductor.plan.copies import NEGLIGIBLE_BYTES, OUT_VARIANTS
 from npu_inductor.plan.def_use import leaves
 from npu_inductor.plan.steps import TRIPS_PER_REPLAY
@@ -146,6 +147,8 @@ class _Walk:
                 return self.reading(step.selector) + dearer
             case nodes.While():
                 return self.loop(step)
+            case nodes.For() if not self.target.launch_bound and is_recurrence(step):
+                return [work._replace(bytes=work.bytes * sizes.hint(step.count)) for work in self.region(step.body)]
             case nodes.For():
                 return self.region(step.body) * sizes.hint(step.count)
             case nodes.LoopKernel():

@@ -48,6 +48,7 @@ class TritonTarget(Target):
     align_bytes: int = 1  # of a tile's last axis
     max_tile: int = 1 << 20  # elements
     max_streaming_tile: int = 1 << 20  # elements, where nothing is reduced or transposed
+    trips: int = 1  # that a tile makes in a launch. In a recurrence a smaller tile is worth a core
     max_warps: int = 0  # of one program; 0 if the device has none
     # A tile that is one whole row may be larger than others, since the row is then read only once.
     max_row: int = 0  # elements

@@ -7,21 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.harness import check
-from support.loop_programs import cond, scan, selective_scan
-from torch._higher_order_ops import map as map_module
+from support.loop_programs import cond, map_rows, scan, selective_scan
 from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op
 
 import npu_inductor
 from npu_inductor import plan as plans
 
 switch = getattr(torch._higher_order_ops, "switch", None)
-torch_map = getattr(map_module, "map", map_module)
-
-
-def map_rows(body, xs, *extra):
-    if torch.compiler.is_compiling():
-        return torch_map(body, xs, *extra)
-    return torch.stack([body(row, *extra) for row in xs])
 
 
 def recurrent(x, w):

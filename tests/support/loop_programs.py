@@ -1,6 +1,8 @@
 """Recurrences and small loops. Outside `torch.compile` they are plain Python: eager's ops compile at each call."""
 
 import torch
+from torch._higher_order_ops import map as map_module
+from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._higher_order_ops.scan import scan as torch_scan
 from torch.utils import _pytree as pytree
 
@@ -54,6 +56,27 @@ def mamba(x, step, b, c, a):
         return h, torch.einsum("bdn,bn->bd", h, c)
 
     return scan(trip, x.new_zeros(x.shape[1], *a.shape), (x, step, b, c))[1]
+
+
+def linear_attention(q, k, v):
+    def trip(memory, rows):
+        memory = memory * 0.9 + rows[1][:, :, None] @ rows[2][:, None]
+        return memory, (rows[0][:, None] @ memory)[:, 0]
+
+    return scan(trip, q.new_zeros(*q.shape[1:], v.shape[2]), (q, k, v))[1]
+
+
+def map_rows(body, xs, *extra):
+    if torch.compiler.is_compiling():
+        return getattr(map_module, "map", map_module)(body, xs, *extra)
+    return scan(lambda _, rows: (None, body(rows, *extra)), None, xs)[1]
+
+
+def affine_scan(decay, drive):
+    """torch's own `associative_scan` lets only a GPU's tensors through to this op."""
+    if torch.compiler.is_compiling():
+        return associative_scan_op(lambda a, b, c, d: [a * c, b * c + d], [decay, drive], ())[1].contiguous()
+    return scan(lambda h, rows: (h := h * rows[0] + rows[1], h), 0, (decay, drive))[1]
 
 
 def conjugate_gradient(a, b):

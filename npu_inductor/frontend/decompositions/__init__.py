@@ -47,6 +47,22 @@ def _detach_copy(x: torch.Tensor) -> object:
     return x.clone()
 
 
+def _view_copy(view: OpOverload, *args: object, **kwargs: object) -> object:
+    """Copies a view. The body of a scan that has a backward holds these ops in place of its views."""
+    parts = view(*args, **kwargs)
+    copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+    return copy(parts) if isinstance(parts, torch.Tensor) else [*map(copy, parts)]
+
+
+for _copying, _view in (
+    (aten.select_copy.int, aten.select.int),
+    (aten.slice_copy.Tensor, aten.slice.Tensor),
+    (aten.split_copy.Tensor, aten.split.Tensor),
+    (aten._reshape_alias_copy.default, aten._reshape_alias.default),
+):
+    _OURS[_copying] = functools.partial(_view_copy, _view)
+
+
 @decomposition(aten.embedding_dense_backward.default)
 def _embedding_backward(grad: torch.Tensor, rows: torch.Tensor, count: int, padding: int, by_frequency: bool) -> object:
     if by_frequency:

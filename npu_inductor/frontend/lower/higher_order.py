@@ -227,7 +227,8 @@ def associative_scan(
         index = b.symbol(int, 0, max(sizes.bounds(count)[1] - 1, 0), hint=0)
         with b.region() as steps:
             yield index
-        b.steps.append(nodes.For(index, sizes.normal(count), tuple(steps), origin, tuple(v.buffer for v in results)))
+        if (count := sizes.normal(count)) != 0:
+            b.steps.append(nodes.For(index, count, tuple(steps), origin, tuple(view.buffer for view in results)))
 
     def rows(whole: Sequence[View], position: sizes.Size) -> list[View]:
         return [view.select(0, position) for view in whole]

@@ -124,6 +124,8 @@ class Interpreter:
                         self.run(step.body)
                 case nodes.While():
                     self._loop(step)
+                case nodes.LoopKernel() if _Points(self, Kernel((), 0, (), when=step.when)).run():
+                    self.run((step.loop,))
 
     def _product(self, step: Product) -> None:
         assert not step.packed

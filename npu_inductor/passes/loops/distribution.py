@@ -17,7 +17,10 @@ from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.steps import Region, Resource, Step
 from npu_inductor.ir.values import Access, Load, Value
 from npu_inductor.passes import Context
+from npu_inductor.passes.dce import eliminate_dead_code
 from npu_inductor.passes.extents import ample
+from npu_inductor.passes.fusion.inline import inline_producers
+from npu_inductor.passes.fusion.merge import fuse_vertically
 from npu_inductor.passes.loops.trips import is_recurrence, moves, with_trip_axis
 
 # Expansion may add this many times the bytes of the rows that the loop walks anyway, or else this many bytes.
@@ -35,7 +38,11 @@ def distribute_loops(program: nodes.Program, context: Context) -> nodes.Program:
 
     loops = (step for step in nodes.all_steps(program.steps) if isinstance(step, nodes.For))
     outside = {loop.index: set(readers - _readers(loop)) for loop in loops}
-    return program.map_regions(lambda region: tuple(new for old in region for new in change(old)))
+    changed = program.map_regions(lambda region: tuple(new for old in region for new in change(old)))
+    # The kernels that have left their loops have new neighbours.
+    for tidy in (inline_producers, eliminate_dead_code, fuse_vertically, eliminate_dead_code):
+        changed = tidy(changed, context)
+    return changed
 
 
 def _readers(loop: nodes.For) -> Counter[Resource]:

@@ -15,13 +15,14 @@ from npu_inductor.ir.steps import Region, Step, all_steps
 from npu_inductor.ir.values import Access, Load, Reduce
 from npu_inductor.passes import Context
 from npu_inductor.passes.extents import ample
-from npu_inductor.passes.loops.trips import is_affine
+from npu_inductor.passes.loops.trips import is_affine, moves
 from npu_inductor.passes.select_implementation import ELEMENTS, unfused
 from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.targets.base import Target
 
 _BARRIERS_PER_LAUNCH = 4  # a guess at how many waits for memory take as long as the smallest kernel
 _OPS_PER_BYTE = 4  # that a core does on single lanes, while its share of the bandwidth moves a byte
+_THIN = 256  # the largest state of a state-space model, or head of linear attention
 _MOST_KERNELS, _MOST_ARGUMENTS = 64, 256  # the device's compiler inlines each; half of what a CUDA kernel takes
 
 
@@ -79,7 +80,8 @@ def fits_one_core(loop: nodes.LoopStep, context: Context) -> bool:
                 is_steady = all(ample(size) == sz.hint(size) for size in step.sizes)
                 fits = is_steady and not step.may_fail_to_launch and is_affine(step, indices)
             case nodes.While():
-                fits = step.is_generated and _is_flag(step.predicate, context.target)
+                is_allowed = step.is_generated and context.options.branches != "host"
+                fits = is_allowed and _is_flag(step.predicate, context.target)
             case nodes.If():
                 fits = context.options.branches in ("auto", "kernel") and _is_flag(step.predicate, context.target)
             case nodes.For():
@@ -125,11 +127,18 @@ def _is_plain(product: Matmul) -> bool:
 
 
 def _fuses(step: Step, loop: nodes.For) -> bool:
-    """Tells whether a product is an outer one, or that of a vector and a matrix which the loop computes."""
+    """Tells whether a product is an outer one, or that of a vector and a thin matrix that is new in each trip.
+
+    A matrix unit gains nothing on those, since no element is used twice.
+    """
     if not (type(step) is Matmul and _is_plain(step)):
         return False
     (_, rows, depth), columns = step.a.shape, step.b.shape[2]
-    return depth == 1 or (columns == 1 and step.a.buffer in loop.writes) or (rows == 1 and step.b.buffer in loop.writes)
+    matrices = [matrix for matrix, others in ((step.a, columns), (step.b, rows)) if others == 1]
+    return depth == 1 or any(
+        (matrix.buffer in loop.writes or moves(matrix.index, loop)) and min(map(sz.hint, matrix.shape[1:])) <= _THIN
+        for matrix in matrices
+    )
 
 
 def _reduction(product: Matmul) -> Kernel:

@@ -16,11 +16,12 @@ from npu_inductor.ir.steps import Region, Step, all_steps, buffers_in
 from npu_inductor.ir.strategies import Decision, Why
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.strategy import record_decisions
-from npu_inductor.passes.extents import all_of
+from npu_inductor.passes.extents import all_of, ample
 from npu_inductor.passes.loops.one_core import fits_one_core, wants_loop_kernels
 from npu_inductor.passes.loops.trips import is_recurrence
 from npu_inductor.targets.triton import TritonTarget
 
+_MOST_TRIPS = 16  # that count toward smaller tiles; beyond that a transfer would be too short
 Variants = dict[Step, list[KernelVariant]]  # of each kernel that stores something, the preferred one first
 
 
@@ -53,7 +54,10 @@ def tiled(step: nodes.LoopKernel, target: TritonTarget) -> Variants:
     """Schedules each kernel as one launch. What a variant serves, it serves on every trip."""
     inside = list(all_steps((step.loop,)))
     program = nodes.Program((), (), tuple(kernel for kernel in inside if isinstance(kernel, Kernel)), ())
-    cores = replace(target, cores=1, programs_per_core=1) if step.on_one_core else target
+    if isinstance(step.loop, nodes.For) and not step.on_one_core:
+        cores = replace(target, trips=min(max(ample(step.loop.count), 1), _MOST_TRIPS))
+    else:
+        cores = replace(target, cores=1, programs_per_core=1)
     program = select_tiles(narrow_indices(legalize_kernels(program, cores), cores), cores)
     counted = [loop for loop in inside if isinstance(loop, nodes.For)]
     return {

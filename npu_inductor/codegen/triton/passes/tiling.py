@@ -148,7 +148,7 @@ class _Search:
             target = replace(target, max_tile=min(target.max_tile, target.max_streaming_tile))
         self.kernel, self.target = kernel, target
         self.slots = target.cores * target.programs_per_core
-        self.per_program = _PER_PROGRAM // target.programs_per_core**2
+        self.per_program = _PER_PROGRAM // (target.programs_per_core**2 * target.trips)
         self.estimate = BufferEstimate(kernel, self.patterns, target)
         self.sweeps = len(schedule(kernel).sweeps)
         self.sizes = [max(1 if sz.is_static(size) else _SHORTEST_DYNAMIC, sz.hint(size)) for size in kernel.sizes]
@@ -278,7 +278,7 @@ class _Search:
                 rounds = -(-trips * others // self.slots)
                 across = math.prod(extents.values()) // extents[axis]
                 in_order = math.prod(self.sizes[self.kernel.outer :]) if self.kernel.collides else 1
-                worthwhile = max(1, self.sizes[axis] * across * in_order // SMALL_TILE)
+                worthwhile = max(1, self.sizes[axis] * across * in_order * self.target.trips // SMALL_TILE)
                 trips = max(trips, min(rounds * self.slots // others, worthwhile))
             if trips > 1:
                 even = self._rounded(-(-self.sizes[axis] // trips), steps[axis], up=True)
