@@ -23,6 +23,8 @@ from npu_inductor.runtime.triton import compiler, install_hints
 
 ND = 2
 PLAIN_FORMATS = frozenset([0, 1, ND, 30])
+# triton-ascend 3.2.0 crashes at random on some long loops: about one run in ten on a one-pass variance.
+CRASH, CRASH_RETRIES = "PLEASE submit a bug report", 4
 _CXX20 = str(Path(__file__).with_name("cxx20.sh"))
 
 
@@ -134,6 +136,18 @@ def launcher_compiler() -> Iterator[None]:
                     os.environ[name] = value
 
 
+def _compile(
+    source: str, name: str, signature: Mapping[str, str], constants: Mapping[str, int], retries: int = CRASH_RETRIES
+) -> tuple[Any, tuple[object, ...]]:
+    try:
+        return compiler.build(source, name, signature, constants, {"enable_fp_fusion": False})
+    except Exception as error:
+        if not (retries and CRASH in str(error)):
+            kind = BufferOverflow if "ub overflow" in str(error).lower() else ToolchainError
+            raise kind(f"triton-ascend did not compile {name}: {error}") from error
+    return _compile(source, name, signature, constants, retries - 1)
+
+
 def build(
     source: str, name: str, signature: Mapping[str, str], constants: Mapping[str, int], device: torch.device
 ) -> compiler.Runner:
@@ -144,12 +158,8 @@ def build(
             "The installed triton has no Ascend backend. triton and triton-ascend overwrite each other: "
             f"{install_hints.restore_triton_ascend(cann_version())}"
         )
-    try:
-        with npu.device(index):
-            compiled, tail = compiler.build(source, name, signature, constants, {"enable_fp_fusion": False})
-    except Exception as error:
-        kind = BufferOverflow if "ub overflow" in str(error).lower() else ToolchainError
-        raise kind(f"triton-ascend did not compile {name}: {error}") from error
+    with npu.device(index):
+        compiled, tail = _compile(source, name, signature, constants)
     try:
         with npu.device(index), launcher_compiler():
             compiled[1, 1, 1]  # Choosing a grid builds the launcher and loads the kernel.

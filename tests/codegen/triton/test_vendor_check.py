@@ -1,11 +1,15 @@
 """The check by the vendor's compiler can fail, in each of the ways that other tests rely on."""
 
+import contextlib
+import json
+
 import pytest
 from support.triton_checks import needs_vendor
 
 from npu_inductor.codegen.triton.ascend import vendor_check
 from npu_inductor.errors import ToolchainError
 from npu_inductor.plan import Kernel
+from npu_inductor.runtime.triton import ascend
 
 SOURCE = """
 import triton
@@ -56,3 +60,20 @@ def test_a_crash_costs_only_its_own_verdict(tmp_path):
     before, crashed, after = vendor_check.check([add(64), crashing, add(128)], cache=tmp_path)
     assert before.error is None and "crashed with status 3" in crashed.error and after.error is None
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@needs_vendor
+@pytest.mark.parametrize(("crashes", "passes"), [(2, True), (9, False)])
+def test_a_compiler_that_crashes_at_random_is_run_again(crashes, passes, tmp_path, monkeypatch):
+    dump = "PLEASE submit a bug report to https://github.com/llvm/llvm-project/issues/ and include the crash backtrace."
+    answers, builds = (iter([dump] * crashes + [None]) for _ in range(2))
+    monkeypatch.setattr(vendor_check, "_ask", lambda *args: [json.dumps({"error": next(answers)})])
+    assert (vendor_check.check([add(64)], cache=tmp_path)[0].error is None) == passes
+
+    def build(*args):
+        if error := next(builds):
+            raise RuntimeError(error)
+
+    monkeypatch.setattr(ascend.compiler, "build", build)
+    with contextlib.nullcontext() if passes else pytest.raises(ToolchainError, match="did not compile add"):
+        ascend._compile("", "add", {}, {})

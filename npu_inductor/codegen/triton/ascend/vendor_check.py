@@ -16,6 +16,7 @@ from typing import NamedTuple
 from npu_inductor.cache.paths import cache_dir
 from npu_inductor.errors import ToolchainError
 from npu_inductor.plan import Kernel
+from npu_inductor.runtime.triton.ascend import CRASH, CRASH_RETRIES
 
 VARIABLE = "NPU_INDUCTOR_ASCEND_PYTHON"
 HOW_TO_INSTALL = (
@@ -69,6 +70,8 @@ def check(kernels: Iterable[Kernel], soc: str = "Ascend910B3", cache: Path | Non
             known[key] = json.loads((folder / key).read_text())
     pending = {key: kernel for key, kernel in keyed if key not in known}
     for key, answer in zip(pending, _ask(python, list(pending.values()), soc)):
+        for _ in range(CRASH_RETRIES):  # as a build on a device does
+            answer = _ask(python, [pending[key]], soc)[0] if CRASH in answer else answer
         known[key] = json.loads(answer)
         if known[key]["error"] is None:
             with contextlib.suppress(OSError):
