@@ -132,7 +132,10 @@ def peak_bytes(step: Step) -> int:
 
 def measure(workload: Workload, device: str, seconds: float, peers: bool, take_turn: Step) -> Result:
     """Checks and times every contender. `take_turn` returns when nothing else runs on the machine."""
-    case, wait = workload.case(device), torch.get_device_module(device).synchronize
+    module = torch.get_device_module(device)
+    case, wait = workload.case(device), module.synchronize
+    # The workloads that compile at once share the device's memory.
+    release = (lambda: None) if device == "cpu" else module.empty_cache
     torch.set_grad_enabled(case.backward)
     steps = {"eager": step_of(case.function, case)}
     with FlopCounterMode(display=False) if workload.family == "models" else contextlib.nullcontext() as counter:
@@ -154,6 +157,7 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
     failures = {}
     with npu_inductor.record() as report:
         for name, make in makers.items():
+            release()
             try:
                 # Inductor decides on freezing while Dynamo traces, before it sees its options.
                 with torch._inductor.config.patch(
@@ -170,8 +174,7 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
                     raise
                 failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     wait()
-    if device != "cpu":
-        torch.get_device_module(device).empty_cache()  # the workloads that compile at once share its memory
+    release()
     take_turn()
     result = Result(
         family=workload.family, workload=workload.label, seconds=interleaved(steps, wait, seconds, case.rewind)
