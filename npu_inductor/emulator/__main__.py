@@ -26,13 +26,14 @@ def main() -> None:
         action=argparse.BooleanOptionalAction,
         help="whether graphs have conditional nodes (default: from torch_npu 2.12 and CANN 9.1.0)",
     )
+    parser.add_argument("--while-nodes", action="store_true", help="add the while node that torch_npu may come to bind")
     parser.add_argument("script", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     options = parser.parse_args()
     if not options.script.is_file():
         parser.error(f"there is no file {options.script}")
     try:
-        emulator.install(options.soc, options.cann, options.conditional_nodes, options.torch_npu)
+        emulator.install(options.soc, options.cann, options.conditional_nodes, options.torch_npu, options.while_nodes)
     except Error as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 

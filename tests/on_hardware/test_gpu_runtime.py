@@ -119,7 +119,7 @@ def test_random_programs_of_conds(seed):
     assert_close(got, wanted * 3, rtol=1e-4, atol=1e-4, check_device=False)
 
 
-def test_a_loop_replays_its_body_and_cannot_be_captured_whole():
+def test_a_loop_is_replayed_and_only_a_while_node_captures_it_whole():
     def loop(x, w, limit):
         def body(count, y):
             return count + 1, cond(y.sum() > 0, lambda: (y @ w).tanh(), lambda: y + 1)
@@ -127,11 +127,19 @@ def test_a_loop_replays_its_body_and_cannot_be_captured_whole():
         return while_loop(lambda count, y: count < limit, body, (limit * 0, x))
 
     compiled = compile_it(loop, matmul="library")
-    for trips in (5, 0, 2, 5):
+    for trips in (5, 0, 19, 5):
         args = randn(3, 3), randn(3, 3), flag(trips)
         assert_close(compiled(*args), loop(*args), rtol=1e-4, atol=1e-4)
-    with pytest.raises(CaptureError, match="the while_loop at"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        compiled(*args)
+    graph = torch.cuda.CUDAGraph()
+    if not hasattr(graph, "begin_capture_to_while_node"):
+        with pytest.raises(CaptureError, match="the while_loop at"), torch.cuda.graph(graph):
+            compiled(*args)
+        return
+    with torch.cuda.graph(graph):
+        got = compiled(*args)
+    args[2].fill_(3)
+    graph.replay()
+    assert_close(got, loop(*args), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("graphs", [False, True])
