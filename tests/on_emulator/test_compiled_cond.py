@@ -340,6 +340,8 @@ def test_the_early_exit_example(capsys, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the name "npu" stays the stand-in's, for the other tests
         importlib.import_module("emulated_early_exit").main()
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith(("easy", "hard"))]
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[3:] for line in lines if line.startswith("faint")] == [["0", "8"], ["1", "0"]]
+    rows = [line.split() for line in lines if line.startswith(("easy", "hard"))]
     assert [row[3:] for row in rows] == [["0", "1"], ["1", "0"], ["0", "3"], ["1", "0"]]
     assert int(rows[1][2]) < int(rows[0][2]) < int(rows[3][2]) < int(rows[2][2])

@@ -125,6 +125,7 @@ def nest(x, w, outer, flag):
     return cond(flag, lambda: while_loop(lambda k, y: k < outer, inner, (outer * 0, x))[1], lambda: x - 1)
 
 
+@pytest.mark.slow
 def test_loops_in_a_loop_in_a_branch(guard):
     x, w = torch.randn(2, 4), torch.randn(4, 4) / 2
     calls = [(x, w, torch.tensor(outer), torch.tensor(flag)) for outer, flag in ((3, True), (3, False), (0, True))]
