@@ -47,6 +47,7 @@ class Why(enum.Enum):
     SELECT = Strategy.KERNEL, "it is small and safe, so one kernel computes both sides and selects"
     NATIVE_KERNEL = Strategy.KERNEL, "generated code reads the predicate and skips the side not taken"
     PREDICATED = Strategy.KERNEL, "its sides are generated kernels, which load the predicate and run or skip"
+    BOTH_SIDES = Strategy.KERNEL, "its kernels run or skip, and both sides' library calls run, to spare its loop syncs"
     NODES = Strategy.NODE, "each side is captured into a conditional node"
     NODES_IF_CAPTURED = Strategy.NODE, _GRAPHS_OFF
     # Loops

@@ -18,7 +18,7 @@ from npu_inductor.passes.control_flow.capturability import why_not_capturable
 from npu_inductor.passes.control_flow.float_arguments import read_floats_from_memory
 from npu_inductor.passes.loops.one_core import one_core_us
 from npu_inductor.passes.loops.trips import is_recurrence
-from npu_inductor.plan.copies import NEGLIGIBLE_BYTES, OUT_VARIANTS
+from npu_inductor.plan.copies import NEGLIGIBLE_BYTES, has_out_variant
 from npu_inductor.plan.def_use import leaves
 from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.targets.base import Nodes, Target
@@ -67,7 +67,8 @@ def work_of(program: nodes.Program, target: Target, launches: _Launches = lambda
         return work
     steps, results = list(all_steps(program.steps)), _results(program)
     calls = (step for step in steps if isinstance(step, nodes.Call) and not why_not_capturable(step, target))
-    copied = [made for call in calls if call.op not in OUT_VARIANTS for made in leaves(call.results) if made in results]
+    elsewhere = (call.results for call in calls if not has_out_variant(call.op, call.results))
+    copied = [made for made in leaves(list(elsewhere)) if made in results]
     inside = [piece._replace(replayed=True) for made in copied for piece in _copies({made})]
     loops = [step for step in steps if isinstance(step, nodes.LoopStep)]
     if inside and not loops and all(piece.kind is not Kind.NODE for piece in work):

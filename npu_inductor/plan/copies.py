@@ -11,6 +11,11 @@ NEGLIGIBLE_BYTES = 1 << 18
 OUT_VARIANTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm", "matmul")}
 
 
+def has_out_variant(op: str, result: object) -> bool:
+    """Leaves out a `matmul` that gives a vector, since torch resizes the `out` of a vector by a matrix, and warns."""
+    return op in OUT_VARIANTS and (op != "aten.matmul.default" or len(getattr(result, "shape", ())) != 1)
+
+
 def with_out(call: Call) -> Call:
     """Gives the call that writes its result to the tensor that already has the result's name."""
     assert isinstance(call.results, Tensor)

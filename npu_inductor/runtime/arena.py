@@ -87,7 +87,7 @@ def _barred_by(call: plans.Call) -> Iterable[str]:
     """Lists a call's tensors that need memory of their own: any but a library's may keep or return its arguments."""
     if call.cause or call.obstacle or not call.op.startswith("aten."):
         return def_use.variables([call])
-    return () if call.op in copies.OUT_VARIANTS else def_use.layouts([call])
+    return () if copies.has_out_variant(call.op, call.results) else def_use.layouts([call])
 
 
 def _place(tensor: plans.Tensor, offset: int) -> Place:

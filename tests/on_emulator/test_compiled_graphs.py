@@ -198,6 +198,14 @@ def test_a_custom_op_runs_at_every_call_and_may_keep_its_argument():
     same(kept, [x.sin() for x in inputs])
 
 
+def test_a_vector_by_a_matrix_is_not_resized_into_place(capfd, recwarn):
+    def chain(x, w):
+        return ((((x @ w).sin() @ w).sin() @ w).sin() @ w).sin()
+
+    run(chain, [(torch.randn(4), torch.randn(4, 4))], graphs=True, matmul="library")
+    assert "resized" not in capfd.readouterr().err + "".join(str(found.message) for found in recwarn)
+
+
 def test_gradients_of_a_loop():
     def function(x, w, limit):
         return while_loop(lambda n, y: n < limit, lambda n, y: (n + 1, (y @ w).tanh()), (limit * 0, x))[1]

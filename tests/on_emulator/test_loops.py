@@ -80,8 +80,8 @@ def walk(x, w, rows, cache, limit):
     """A trip past the end would read beyond `rows`, and write beyond `cache`."""
 
     def body(k, y, cache):
-        y = cond(y.sum() > 0, lambda: y * -0.5, lambda: y + 1)
-        y = (y @ w).tanh() + rows.index_select(0, k[None])
+        y = cond(y.sum() > 0, lambda: (y @ w).tanh() - 1, lambda: y + 1)
+        y = y + rows.index_select(0, k[None])
         return k + 1, y, cache.index_copy(0, k[None], y)
 
     _, y, filled = while_loop(lambda k, y, cache: k < limit, body, (limit * 0, x, cache))

@@ -40,7 +40,7 @@ takes its jobs in random order, so a row with fewer than all entries is a random
 | nearest upsampling | Free of gathers for whole factors of a fixed height and width. Other resampling gathers. |
 | `digamma`, `polygamma`, `erfinv`, `ndtri`, `erfcx`, `log_ndtr`, Bessel I and K | In fp64, so eager on Ascend. |
 | complex numbers | Arithmetic, `abs`, `angle`, `exp`, `polar`, `conj`, sums, views and indexing. The rest is eager. |
-| `cond`, `while_loop`, `scan`, `map`, `associative_scan`, `switch` | Compiled, forward and backward. See [control flow](control-flow.md). |
+| `cond`, `while_loop`, `scan`, `map`, `associative_scan`, `switch` | [Compiled](control-flow.md), with gradients. |
 | matrix factorisations, FFTs, sizes that depend on the data | Eager. |
 
 ## Method

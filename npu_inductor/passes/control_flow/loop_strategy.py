@@ -19,7 +19,7 @@ from npu_inductor.ir.strategies import Decision, InCapture, Strategy, Why
 from npu_inductor.ir.values import Access, Const, Parameter
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
-from npu_inductor.passes.control_flow.strategy import is_harmless, predicated, why_it_needs_the_host
+from npu_inductor.passes.control_flow.strategy import is_harmless, predicated, record_decisions, why_it_needs_the_host
 from npu_inductor.passes.cost_model import work_of
 from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.targets.base import Nodes, Target
@@ -32,6 +32,8 @@ def choose_loop_strategies(program: Program, context: Context) -> Program:
     """Goes from the inside out, since a loop is judged by the loops in it."""
     cloner, uses = BufferCloner(program), dependence.all_uses(program)
 
+    dissolved: dict[tuple[int, ...], Decision] = {}
+
     def new_flag() -> View:
         return Buffer(next(cloner.names), BOOL, (), (), context.target.device).whole
 
@@ -39,6 +41,15 @@ def choose_loop_strategies(program: Program, context: Context) -> Program:
         if not isinstance(loop, While | For):
             return (loop,)
         decision = _decide(loop, program.graphs, context)
+        if decision.why is Why.SYNC_A_TRIP:
+            both = loop.with_regions(*(nodes.map_regions(region, _with_both_sides) for region in loop.regions))
+            if (better := _decide(both, program.graphs, context)).why is Why.PREDICATED_TRIPS:
+                dissolved.update(
+                    (s.conds, Decision(Why.BOTH_SIDES))
+                    for s in all_steps((loop,))
+                    if isinstance(s, If) and _may_run_both(s)
+                )
+                loop, decision = both, better
         loop = replace(loop, decision=decision)
         if isinstance(loop, For) or decision.strategy is Strategy.HOST:
             return (loop,)
@@ -61,7 +72,18 @@ def choose_loop_strategies(program: Program, context: Context) -> Program:
 
     if not any(isinstance(step, nodes.LoopStep) for step in all_steps(program.steps)):
         return program
-    return program.map_regions(lambda region: tuple(new for old in region for new in choose(old)))
+    program = program.map_regions(lambda region: tuple(new for old in region for new in choose(old)))
+    return record_decisions(program, dissolved)
+
+
+def _may_run_both(branch: If) -> bool:
+    return branch.decision is not None and branch.decision.in_capture is InCapture.BOTH
+
+
+def _with_both_sides(region: Region) -> Region:
+    """Dissolves the conds whose kernels are predicated, and whose calls are harmless."""
+    parts = (step.both_sides if isinstance(step, If) and _may_run_both(step) else (step,) for step in region)
+    return tuple(step for part in parts for step in part)
 
 
 def _test_may_repeat(loop: While, predicate: View, uses: Counter[Resource]) -> bool:

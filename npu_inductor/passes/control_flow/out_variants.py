@@ -10,7 +10,7 @@ from npu_inductor.ir.nodes import Call, If, Program
 from npu_inductor.ir.steps import Region, Step
 from npu_inductor.ir.values import Access, Load
 from npu_inductor.passes import Context
-from npu_inductor.plan.copies import OUT_VARIANTS
+from npu_inductor.plan.copies import OUT_VARIANTS, has_out_variant
 
 
 def use_out_variants(program: Program, context: Context) -> Program:
@@ -19,7 +19,9 @@ def use_out_variants(program: Program, context: Context) -> Program:
     def in_side(side: Region) -> Region:
         steps = list(side)
         for call in side:
-            if not (isinstance(call, Call) and call.op in OUT_VARIANTS and isinstance(call.results, Buffer)):
+            if not (isinstance(call, Call) and isinstance(call.results, Buffer)):
+                continue
+            if not has_out_variant(call.op, call.results):
                 continue
             made, later = call.results, steps[steps.index(call) + 1 :]
             copy = next((step for step in later if made in step.reads), None)

@@ -72,7 +72,7 @@ class _ResultWriter(PlanWriter):
         def count(step: plans.Step, tensor: plans.Tensor) -> None:
             if def_use.symbols([tensor]):  # the budget leaves out the traffic that depends on the sizes
                 self.line(f"spare -= {_nbytes(tensor)}")
-            if isinstance(step, plans.Call) and tensor.name in results and step.op not in copies.OUT_VARIANTS:
+            if isinstance(step, plans.Call) and tensor.name in results and not copies.has_out_variant(step.op, tensor):
                 self.line(f"copied += {_nbytes(tensor)}")
 
         self.line(f"spare, copied = {to_python(share if may_run_directly and budget is not None else math.inf)}, 0")
@@ -134,7 +134,7 @@ class _FillingWriter(CapturingWriter):
         last_use = {name: k for k, step in enumerate(steps) for name in def_use.variables([step])}
         for k, step in enumerate(steps):
             if isinstance(step, plans.Call) and (made := sorted(self._results & def_use.layouts([step]).keys())):
-                if step.op in copies.OUT_VARIANTS:
+                if copies.has_out_variant(step.op, step.results):
                     step = copies.with_out(step)
                 else:
                     pending += map(identifier, made)
