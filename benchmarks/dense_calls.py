@@ -40,7 +40,7 @@ def heads(*tensors: Tensor | None) -> list:
 
 
 class Context(ctypes.Structure):
-    _fields_ = (("services", c_void_p), ("threads", c_int), ("fault", c_int))
+    _fields_ = (("services", c_void_p), ("threads", c_int), ("fault", c_int), ("team", c_void_p))
 
 
 class Dense:

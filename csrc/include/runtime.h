@@ -1,4 +1,4 @@
-// What a region needs around its kernels: threads, scratch memory and a way to report a fault.
+// What a region needs around its kernels: the services of the process, scratch memory and a way to report a fault.
 #ifndef NPU_RUNTIME_H
 #define NPU_RUNTIME_H
 
@@ -10,15 +10,15 @@ namespace npu {
 
 typedef __INT64_TYPE__ i64;
 
-constexpr int kSpareBlocks = 64;
+constexpr int kSpareBlocks = 64, kWorkers = 255, kWorkerBlocks = 8;
 
 // One per process, filled in by runtime/host/native.py. The thread calls are those of torch's own OpenMP library,
-// so kernels share its pool whichever compiler built them. `fork_join` is null where torch has none.
+// so kernels share its pool whichever compiler built them. They are null where torch has none.
 // Artifacts are built against this layout, so fields may only be added at its end.
 struct Services {
-  void (*fork_join)(void (*)(void*), void*, unsigned threads, unsigned flags);
+  void (*fork_join)(void (*)(void*), void*, unsigned threads, unsigned flags);  // for artifacts of version 1
   int (*thread_id)();
-  int (*thread_count)();
+  int (*thread_count)();  // likewise
   void* spare[kSpareBlocks];  // heap blocks kept between calls, so that their pages stay mapped
   // Python's own calls, with which a long loop lets signal handlers run, and the exception that one raised.
   int (*lock_python)();
@@ -28,17 +28,23 @@ struct Services {
   void* exception[3];
   void (*mark)(const char* kernel);  // tells torch's profiler that a kernel begins, or with null that it has ended
   i64 cache_bytes;  // of the processor's last-level cache; 0 if that is unknown
+  void (*start_region)(void (*)(void*), void*, unsigned threads);  // the caller goes on, as thread 0
+  void (*end_region)();
+  void* worker_spare[kWorkers][kWorkerBlocks];  // as `spare`, for each thread after the first
 };
 
 // Values of Context::fault. Positive ones number the checks of the plan, from 1.
 constexpr int kNoMemory = -1;
 constexpr int kInterrupted = -2;
 
+class Team;
+
 // One per call.
 struct Context {
   Services* services;
   int threads;
   int fault;
+  Team* team;  // if null, each parallel loop has a team of its own
 
   void fail(int code) { __atomic_store_n(&fault, code, __ATOMIC_RELAXED); }
 };
@@ -50,38 +56,13 @@ struct Context {
   if (profiling) ctx.services->mark(nullptr);   \
   if (ctx.fault) return ctx.fault
 
-// Runs body(thread, threads) once on each of at most `wanted` threads.
-template <class Body>
-inline void on_threads(Context& ctx, i64 wanted, const Body& body) {
-  if (wanted > ctx.threads) wanted = ctx.threads;
-  if (wanted <= 1 || !ctx.services->fork_join) return body(0, 1);
-  struct Job {
-    Services* services;
-    const Body* body;
-  } job{ctx.services, &body};
-  auto entry = [](void* raw) {
-    Job* job = static_cast<Job*>(raw);
-    (*job->body)(job->services->thread_id(), job->services->thread_count());
-  };
-  ctx.services->fork_join(entry, &job, unsigned(wanted), 0);
-}
-
-// Runs body(begin, end) over [0, count), in one contiguous share for each of at most `wanted` threads.
-template <class Body>
-inline void parallel(Context& ctx, i64 count, i64 wanted, const Body& body) {
-  on_threads(ctx, wanted < count ? wanted : count, [&](int thread, int threads) __attribute__((noinline)) {
-    if (threads == 1) body(0, count);
-    else body(count * thread / threads, count * (thread + 1) / threads);
-  });
-}
-
 // Uninitialised memory, aligned to 64 bytes, for the life of this object. Small requests use the stack.
 // Where there is none to be had, `data` is null and the context holds the fault.
 class Scratch {
  public:
   char* data;
 
-  __attribute__((always_inline)) Scratch(Context& ctx, i64 bytes) : data(local_), services_(ctx.services) {
+  __attribute__((always_inline)) Scratch(Context& ctx, i64 bytes) : data(local_) {
     if (bytes > i64(sizeof local_)) borrow(ctx, bytes);
   }
   __attribute__((always_inline)) ~Scratch() {
@@ -90,20 +71,22 @@ class Scratch {
   Scratch(const Scratch&) = delete;
 
  private:
-  Services* services_;
   i64* block_ = nullptr;  // its first word is its capacity
-  int slot_ = 0;
+  void** slot_ = nullptr;
   alignas(64) char local_[16384];
 
   static i64* taken() { return reinterpret_cast<i64*>(1); }
 
   // A block returns to the slot that it came from, so the same request meets the same block at the next call.
   __attribute__((noinline)) void borrow(Context& ctx, i64 bytes) {
-    for (; slot_ < kSpareBlocks; ++slot_) {
-      block_ = static_cast<i64*>(__atomic_exchange_n(&services_->spare[slot_], taken(), __ATOMIC_ACQUIRE));
-      if (block_ != taken()) break;
+    Services& services = *ctx.services;
+    const int worker = services.thread_id ? services.thread_id() : 0;
+    const bool has_own = worker > 0 && worker <= kWorkers;
+    void** const slots = has_own ? services.worker_spare[worker - 1] : services.spare;
+    for (int k = 0; !slot_ && k < (has_own ? kWorkerBlocks : kSpareBlocks); ++k) {
+      i64* const held = static_cast<i64*>(__atomic_exchange_n(slots + k, taken(), __ATOMIC_ACQUIRE));
+      if (held != taken()) block_ = held, slot_ = slots + k;
     }
-    if (block_ == taken()) block_ = nullptr;
     if (!block_ || *block_ < bytes) {
       free(block_);
       block_ = static_cast<i64*>(malloc(bytes + 128));
@@ -122,7 +105,7 @@ class Scratch {
   }
 
   __attribute__((noinline)) void give_back() {
-    if (slot_ < kSpareBlocks) __atomic_store_n(&services_->spare[slot_], block_, __ATOMIC_RELEASE);
+    if (slot_) __atomic_store_n(slot_, block_, __ATOMIC_RELEASE);
     else free(block_);
   }
 };

@@ -489,19 +489,13 @@ inline i64 threads_for_keys(const Context& ctx, const Attention& p, double keys)
   return threads_for(ctx, double(p.batch) * p.heads * (p.queries + 4) * keys * (p.features + p.value_features));
 }
 
-// Calls visit(index, memory) for each index below `count`. Threads take them as they go, since masked blocks differ in
-// cost.
+// Calls visit(index, memory) for each index below `count`.
 template <class Visit>
 void for_each_task(Context& ctx, i64 threads, i64 count, i64 words, const Visit& visit) {
-  const i64 grain = most(1, count / (8 * threads));
-  i64 next = 0;
-  on_threads(ctx, least(threads, count), [&](int, int) __attribute__((noinline)) {
+  share_tasks(ctx, count, threads, [&](Tasks tasks) {
     Scratch scratch(ctx, words * 4);
     if (!scratch.data) return;
-    for (i64 first; (first = __atomic_fetch_add(&next, grain, __ATOMIC_RELAXED)) < count;) {
-      for (i64 index = first; index < least(count, first + grain); ++index)
-        visit(index, Carver{reinterpret_cast<f32*>(scratch.data)});
-    }
+    for (i64 index; (index = tasks.next()) >= 0;) visit(index, Carver{reinterpret_cast<f32*>(scratch.data)});
   });
 }
 

@@ -65,10 +65,9 @@ void npu_grouped_matmul(Context& ctx, const GroupedMatmul& p) {
     return;
   }
   // A group is too small to share, so each thread takes whole ones.
-  i64 next = 0;
-  on_threads(ctx, threads_for(ctx, work), [&](int, int) {
+  share_tasks(ctx, groups, threads_for(ctx, work), [&](Tasks tasks) {
     Context alone{ctx.services, 1, 0};
-    for (i64 group; (group = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < groups;) multiply_group(alone, p, group);
+    for (i64 group; (group = tasks.next()) >= 0;) multiply_group(alone, p, group);
     if (alone.fault) ctx.fail(alone.fault);
   });
 }

@@ -155,7 +155,7 @@ class IntegerMultiplication {
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 16) * p_.n * p_.k / 4);
     const i64 most_rows = least(256, most(16, kResident * 2 / lda_));
     const Blocks blocks(p_.batch, p_.m, p_.n, most_rows, 256, threads, p_.b_k == 1 ? kStrip : kPanel);
-    parallel(ctx_, blocks.count, threads, [&](i64 begin, i64 end) { run_share(blocks, begin, end); });
+    share_tasks(ctx_, blocks.count, threads, [&](Tasks tasks) { run_share(blocks, tasks); });
   }
 
  private:
@@ -164,16 +164,16 @@ class IntegerMultiplication {
   const bool flips_;
   const i64 lda_;
 
-  void run_share(const Blocks& blocks, i64 begin, i64 end) const {
+  void run_share(const Blocks& blocks, Tasks tasks) const {
     const i64 ld = spread_out(blocks.columns), c_bytes = (blocks.rows + 1) * ld * 4, a_bytes = (blocks.rows + 1) * lda_;
     Scratch scratch(ctx_, c_bytes + a_bytes + (p_.b_k == 1 ? 0 : kPanel * lda_));
     if (!scratch.data) return;
     i32* const c = reinterpret_cast<i32*>(scratch.data);
     char *const a = scratch.data + c_bytes, *const panel = a + a_bytes;
-    for (i64 index = begin; index < end; ++index) {
+    for (i64 index, staged = -1; (index = tasks.next()) >= 0;) {
       const Blocks::Block block = blocks[index];
       const i64 rows = block.m1 - block.m0;
-      if (index == begin || block.n0 == 0) stage_rows(a, block);
+      if (index / blocks.across != staged) stage_rows(a, block), staged = index / blocks.across;
       for (i64 n = block.n0; n < block.n1; n += kPanel) {
         const char* b = shifted(p_.b, block.batch * p_.b_batch + n * p_.b_n);
         const i64 columns = least(kPanel, block.n1 - n);

@@ -106,7 +106,7 @@ class Multiplication {
     }
     depth_ = even_part(p_.k, most_depth, least(most_depth, kStrip));
     const Blocks blocks(p_.batch, p_.m, p_.n, most_rows, most_columns, threads);
-    parallel(ctx_, blocks.count, threads, [&](i64 begin, i64 end) { run_share(blocks, begin, end); });
+    share_tasks(ctx_, blocks.count, threads, [&](Tasks tasks) { run_share(blocks, tasks); });
   }
 
  private:
@@ -117,7 +117,7 @@ class Multiplication {
   i64 depth_;  // of one product, in elements
   bool dots_, streams_, pairs_, a_in_place_, b_in_place_, resident_;
 
-  void run_share(const Blocks& blocks, i64 begin, i64 end) const {
+  void run_share(const Blocks& blocks, Tasks tasks) const {
     const i64 ld = blocks.columns <= kPanel ? blocks.columns : spread_out(blocks.columns);
     const bool reads_packed = p_.b_packed && (streams_ || pairs_ || size_ == 4);
     const bool b_is_staged = !dots_ && !reads_packed && !(b_in_place_ && p_.n % kStrip == 0);
@@ -126,7 +126,7 @@ class Multiplication {
     Scratch scratch(ctx_, (c_words + b_words + a_words) * 4);
     if (!scratch.data) return;
     f32* const c = reinterpret_cast<f32*>(scratch.data);
-    for (i64 index = begin; index < end; ++index) {
+    for (i64 index; (index = tasks.next()) >= 0;) {
       const Blocks::Block block = blocks[index];
       if (p_.k == 0) __builtin_memset(c, 0, c_words * 4);
       Lookahead next;

@@ -40,8 +40,8 @@ constexpr i64 even_part(i64 total, i64 limit, i64 unit) {
   return round_up(total <= limit ? total : ceil_div(total, ceil_div(total, limit)), unit);
 }
 
-// A fork and join costs about as much as this many multiply-adds.
-constexpr i64 kWorkPerThread = 150000;
+// Handing a share to another thread, and fetching its results, costs about as much as this many multiply-adds.
+constexpr i64 kWorkPerThread = 100000;
 
 inline i64 threads_for(const Context& ctx, double work) {
   return work >= double(kWorkPerThread) * ctx.threads ? ctx.threads : most(1, i64(work) / kWorkPerThread);

@@ -216,7 +216,7 @@ class QuantisedMultiplication {
     most_depth = least(most_depth, round_up(128 * group_, kStrip));
     depth_ = most_depth == kRowsAhead ? kRowsAhead : even_part(p_.k, most_depth, kStrip);
     const Blocks blocks(p_.batch, p_.m, p_.n, 256, most_columns, threads, along_k_ && few_rows ? kStrip : kPanel);
-    parallel(ctx_, blocks.count, threads, [&](i64 begin, i64 end) { run_share(blocks, begin, end); });
+    share_tasks(ctx_, blocks.count, threads, [&](Tasks tasks) { run_share(blocks, tasks); });
   }
 
  private:
@@ -237,7 +237,7 @@ class QuantisedMultiplication {
     Place* places;  // of each vector along k, or else of each row
   };
 
-  void run_share(const Blocks& blocks, i64 begin, i64 end) const {
+  void run_share(const Blocks& blocks, Tasks tasks) const {
     const i64 ld = spread_out(round_up(blocks.columns, kPanel)), lda = spread_out(depth_);
     const i64 c_words = blocks.rows * ld, a_words = round_up(blocks.rows, W) * lda;
     const i64 b_words = p_.m == 1 ? 0 : 2 * kPanel * lda, factor_words = (depth_ / group_ + 2) * 3 * ld;
@@ -247,7 +247,7 @@ class QuantisedMultiplication {
     Slice slice{nullptr, 0, 0, 0, 0, ld, b + b_words, reinterpret_cast<Place*>(b + b_words + factor_words)};
     const Sink sink{p_.epilogue, p_.closure, p_.m, p_.n, p_.touched};
     const char* staged = nullptr;
-    for (i64 index = begin; index < end; ++index) {
+    for (i64 index; (index = tasks.next()) >= 0;) {
       const Blocks::Block block = blocks[index];
       const i64 rows = block.m1 - block.m0;
       slice.codes = shifted(p_.codes, block.batch * p_.codes_batch), slice.n0 = block.n0, slice.n1 = block.n1;

@@ -14,9 +14,10 @@ from npu_inductor.cache.paths import scratch_folders
 from npu_inductor.errors import AllocationError, KernelError, KernelIndexError, ToolchainError
 from npu_inductor.runtime import profiling, torch_internals
 
-_SPARE_BLOCKS = 64
+_SPARE_BLOCKS, _WORKER_BLOCKS = 64, 255 * 8
 _NO_MEMORY, _INTERRUPTED = -1, -2
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+_REGION = ("GOMP_parallel_start", "GOMP_parallel_end")
 _PYTHON = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
 
 
@@ -28,6 +29,8 @@ class _Services(ctypes.Structure):
         ("exception", ctypes.c_void_p * 3),
         ("mark", ctypes.c_void_p),
         ("cache_bytes", ctypes.c_int64),
+        ("region", ctypes.c_void_p * len(_REGION)),
+        ("worker_spare", ctypes.c_void_p * _WORKER_BLOCKS),
     )
 
 
@@ -38,13 +41,17 @@ def _last_cache_bytes() -> int:
         return 0
 
 
+def _addresses(library: ctypes.CDLL, names: tuple[str, ...]) -> list[int | None]:
+    return [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in names]
+
+
 @functools.cache
 def _services() -> _Services:
     services = _Services()
     linked = ctypes.CDLL(torch_internals.EXTENSION_PATH)
-    if all(hasattr(linked, name) for name in _OPENMP):
-        services.openmp[:] = [ctypes.cast(getattr(linked, name), ctypes.c_void_p).value for name in _OPENMP]
-    services.python[:] = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _PYTHON]
+    if all(hasattr(linked, name) for name in (*_OPENMP, *_REGION)):
+        services.openmp[:], services.region[:] = _addresses(linked, _OPENMP), _addresses(linked, _REGION)
+    services.python[:] = _addresses(ctypes.pythonapi, _PYTHON)
     services.mark = ctypes.cast(profiling.mark, ctypes.c_void_p).value
     services.cache_bytes = _last_cache_bytes()
     _kept.append(services)  # two threads may get here at once, and the loser's address is in use too
@@ -60,7 +67,8 @@ def services_address() -> int:
 
 def scratch_bytes() -> int:
     """Counts the bytes kept between calls for the intermediates of all regions. No call may be running."""
-    return sum(ctypes.c_int64.from_address(block).value for block in _services().spare if block)
+    blocks = (*_services().spare, *_services().worker_spare)
+    return sum(ctypes.c_int64.from_address(block).value for block in blocks if block)
 
 
 def load(image: bytes) -> ctypes.CDLL:

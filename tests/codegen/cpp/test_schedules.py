@@ -1,6 +1,7 @@
 """Each C++ schedule, at sizes that bring in threads and ragged ends, on every instruction set that runs here."""
 
 import ctypes
+import os
 
 import pytest
 import torch
@@ -76,22 +77,22 @@ def test_a_dynamic_kernel_does_not_depend_on_its_example():
 
 @pytest.fixture
 def forks(monkeypatch):
-    """Plays OpenMP with four threads that run in turn, and notes how many each parallel loop asks for."""
-    asked, current = [], [0]
-    entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    """Plays OpenMP with four threads, of which only the caller turns up. Notes the shares of each region's loops."""
+    teams, shares = [], []
 
-    @ctypes.CFUNCTYPE(None, entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    def fork_join(body, job, threads, flags):
-        asked.append(threads)
-        for current[0] in range(threads):
-            body(job)
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint)
+    def start(body, team, threads):
+        teams.append(team)
 
-    calls = fork_join, *map(ctypes.CFUNCTYPE(ctypes.c_int), (lambda: current[0], lambda: asked[-1]))
-    services, real = native._services(), native._services().openmp[:]
+    @ctypes.CFUNCTYPE(None)
+    def end():
+        shares.append(ctypes.c_int64.from_address(teams.pop()).value // 512 - 1)  # see Team::notice_
+
+    services, real = native._services(), native._services().region[:]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    services.openmp[:] = [ctypes.cast(call, ctypes.c_void_p).value for call in calls]
-    yield asked
-    services.openmp[:] = real
+    services.region[:] = [ctypes.cast(call, ctypes.c_void_p).value for call in (start, end)]
+    yield shares
+    services.region[:] = real
 
 
 @pytest.mark.parametrize(
@@ -110,4 +111,26 @@ def test_each_call_decides_how_threads_share_the_work(function, loops, forks):
         forks.clear()
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             torch.testing.assert_close(fast(x := randn(shape)), function(x))
-        assert forks == [4] * count, shape
+        assert forks == [4 * count] * bool(count), shape
+
+
+def test_many_threads_stay_alive_through_loops_of_any_width():
+    def layers(x, weight):
+        for width in (64, 512, 16, 512):
+            x = (x[:, :16] @ weight[:, :width]).softmax(1)
+        return x
+
+    def threads():
+        return set(os.listdir("/proc/self/task"))
+
+    x, weight, usual = randn(700, 16), randn(16, 512), torch.get_num_threads()
+    fast, wanted = torch.compile(layers, backend="npu_inductor"), layers(x, weight)
+    torch.set_num_threads(24)
+    try:
+        results, before = [fast(x, weight)], threads()
+        results += [fast(x, weight) for _ in range(20)]
+        assert threads() <= before
+    finally:
+        torch.set_num_threads(usual)
+    torch.testing.assert_close(results[0], wanted)
+    assert all(torch.equal(result, results[0]) for result in results)
