@@ -1,10 +1,12 @@
 """Builds one decode step of a language model of transformers, with random weights and a static cache."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor, nn
 
-from benchmarks.workloads import Case
+from benchmarks.workloads import Case, workload
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -53,6 +55,75 @@ class Step(torch.nn.Module):
         return self.model(token, cache=self.cache).logits
 
 
-def case(config: "PreTrainedConfig", room: int, filled: int) -> Case:
-    step = Step(build(config), room, filled)
-    return Case(step, (torch.randint(config.vocab_size, (1, 1)),), tolerance=TOLERANCE, rewind=step.rewind)
+class Int8Linear(nn.Module):
+    """Has a scale for each output, and writes the dequantisation out."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.scale = nn.Buffer(weight.abs().amax(1, keepdim=True) / 127)
+        self.codes = nn.Buffer((weight.float() / self.scale).round().clamp(-127, 127).to(torch.int8))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.codes.to(x.dtype) * self.scale)
+
+
+class Int4Linear(nn.Module):
+    """Has a scale and an offset for each group of inputs, and calls torch's int4 matmul."""
+
+    GROUP = 64
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        groups = weight.float().unflatten(1, (-1, self.GROUP))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scale = (high - low) / 15
+        codes = ((groups - low) / scale).round().int().flatten(1)
+        self.codes = nn.Buffer(torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1))
+        self.factors = nn.Buffer(torch.cat([scale, low + 8 * scale], 2).transpose(0, 1).contiguous().to(weight.dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = torch.ops.aten._weight_int4pack_mm_for_cpu(x.flatten(0, -2), self.codes, self.GROUP, self.factors)
+        return rows.unflatten(0, x.shape[:-1])
+
+
+def case(
+    config: "PreTrainedConfig", room: int, filled: int, quantised: Callable[[Tensor], nn.Module] | None = None
+) -> Case:
+    model = build(config)
+    for name, module in list(model.named_modules()):
+        if quantised and isinstance(module, nn.Linear):
+            model.set_submodule(name, quantised(module.weight.detach()))
+    step = Step(model, room, filled)
+    # Of the table of embeddings a token reads one row, unless it is also the last layer's weight.
+    read = [tensor for name, tensor in model.state_dict().items() if "embed_tokens" not in name]
+    least = sum(tensor.nbytes for tensor in read) + sum(tensor.nbytes for tensor in step.cached()) * filled // room
+    token = torch.randint(config.vocab_size, (1, 1))
+    return Case(step, (token,), tolerance=TOLERANCE, rewind=step.rewind, weight_bytes=least)
+
+
+def smollm2() -> "PreTrainedConfig":
+    """Returns a Llama of the shape of SmolLM2-135M."""
+    import transformers
+
+    sizes = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
+    return transformers.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
+
+
+@workload("decode", (64,))
+def smollm2_bf16(filled: int) -> Case:
+    return case(smollm2(), 4 * filled, filled)
+
+
+@workload("decode", (64,))
+def smollm2_int8(filled: int) -> Case:
+    return case(smollm2(), 4 * filled, filled, Int8Linear)
+
+
+@workload("decode", (64,))
+def smollm2_int4(filled: int) -> Case:
+    return case(smollm2(), 4 * filled, filled, Int4Linear)
+
+
+@workload("decode", (4, 2048, 256))
+def llama_bf16(layers: int, width: int, filled: int) -> Case:
+    return case(llama(layers, width), 4 * filled, filled)

@@ -179,7 +179,7 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
     result = Result(
         family=workload.family, workload=workload.label, seconds=interleaved(steps, wait, seconds, case.rewind)
     )
-    moved = sum(t.nbytes for t in pytree.tree_leaves((case.args, wanted)))
+    moved = case.weight_bytes + sum(t.nbytes for t in pytree.tree_leaves((case.args, wanted)))
     result |= {"failures": failures, "bytes": moved, "flops": counter.get_total_flops() if counter else 0}
     result |= {"kernels": len(report.kernels), "fallbacks": len(report.fallbacks)}
     if device == "cuda":

@@ -20,6 +20,7 @@ class Case(NamedTuple):
     backward: bool = False  # a step is then the forward and the gradients of the first result
     tolerance: float = 1e-4
     rewind: Callable[[], None] = lambda: None  # undoes what calls have changed, such as a cache's position
+    weight_bytes: int = 0  # what a call must read beside its arguments, where that is what bounds it
 
 
 Maker = Callable[..., Case]
