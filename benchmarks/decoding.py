@@ -56,15 +56,15 @@ class Step(torch.nn.Module):
 
 
 class Int8Linear(nn.Module):
-    """Has a scale for each output, and writes the dequantisation out."""
+    """Has a scale for each output, which follows the product, as in torchao."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.scale = nn.Buffer(weight.abs().amax(1, keepdim=True) / 127)
-        self.codes = nn.Buffer((weight.float() / self.scale).round().clamp(-127, 127).to(torch.int8))
+        self.scale = nn.Buffer(weight.abs().amax(1) / 127)
+        self.codes = nn.Buffer((weight.float() / self.scale[:, None]).round().clamp(-127, 127).to(torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.codes.to(x.dtype) * self.scale)
+        return nn.functional.linear(x, self.codes.to(x.dtype)) * self.scale
 
 
 class Int4Linear(nn.Module):

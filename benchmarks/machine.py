@@ -11,7 +11,7 @@ from typing import TypedDict
 import torch
 
 from npu_inductor.codegen import templates
-from npu_inductor.runtime.host import native, toolchain
+from npu_inductor.runtime.host import huge_pages, native, toolchain
 
 _CHAINS, _TRIPS = 12, 5_000_000
 _ARITHMETIC = f"""
@@ -36,6 +36,7 @@ class Machine(TypedDict, total=False):
     torch: str
     flops: float
     bandwidth: float
+    reading: float  # the bandwidth with no writes
 
 
 def _best(work: Callable[[], object]) -> float:
@@ -72,7 +73,7 @@ def _describe_cpu() -> Machine:
     spin = native.load(toolchain.build([header + _ARITHMETIC], isa)).spin
     with ThreadPoolExecutor(threads) as pool:
         seconds = _best(lambda: list(pool.map(spin, [ctypes.c_float(0.5)] * threads)))
-    data = torch.ones(1 << 27)
+    data = huge_pages.advise(torch.empty(1 << 27)).fill_(1)
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return {
@@ -82,4 +83,5 @@ def _describe_cpu() -> Machine:
         "torch": torch.__version__,
         "flops": 2 * toolchain.ISAS[isa].lanes * _CHAINS * _TRIPS * threads / seconds,
         "bandwidth": 2 * data.nbytes / _best(data.neg_),
+        "reading": data.nbytes / _best(data.sum),
     }

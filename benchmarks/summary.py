@@ -41,6 +41,7 @@ def row(result: Result, machine: Machine) -> str:
         *("fails" if name in result["failures"] else _time(times.get(name)) for name in _columns(machine)),
     ]
     work, best = ("flops", "flops") if result["flops"] else ("bytes", "bandwidth")
+    best = "reading" if result["family"] == "decode" and "reading" in machine else best
     cells += [f"{ratio(result):.2f}×", f"{result[work] / times[fastest[0]] / machine[best]:.0%} {best}"]
     if "device" in machine:
         cells.append(" / ".join(_time(result.get("kernel_seconds", {}).get(name)) for name in fastest))

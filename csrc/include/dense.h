@@ -174,6 +174,9 @@ struct AttentionGradients {
 extern "C" {
 void npu_matmul(Context& ctx, const Matmul& problem);            // matmul.cpp
 void npu_integer_matmul(Context& ctx, const IntegerMatmul& problem);  // integer_matmul.cpp
+// Multiplies a few float rows by an int8 B of one batch with the CPU's integer dot instruction, if it has one and the
+// rows are exact in fixed point. Otherwise it does nothing, and returns false.
+bool npu_fixed_point_matmul(Context& ctx, const Matmul& problem);  // integer_matmul.cpp
 void npu_grouped_matmul(Context& ctx, const GroupedMatmul& problem);  // grouped_matmul.cpp
 void npu_convolution(Context& ctx, const Convolution& problem);  // convolution.cpp
 void npu_attention(Context& ctx, const Attention& problem);      // attention.cpp

@@ -30,6 +30,7 @@ struct Services {
   i64 cache_bytes;  // of the processor's last-level cache; 0 if that is unknown
   void (*start_region)(void (*)(void*), void*, unsigned threads);  // the caller goes on, as thread 0
   void (*end_region)();
+  i64 spinning_threads;  // how many may spin while they wait, without keeping another from a core
   void* worker_spare[kWorkers][kWorkerBlocks];  // as `spare`, for each thread after the first
 };
 

@@ -9,12 +9,14 @@ namespace npu {
 
 constexpr int kMostThreads = 256;
 
-// Waits a little longer each time: it spins, then lets other processes run, and after milliseconds it sleeps.
+// Waits a little longer each time: it spins, then lets other threads run, and then sleeps.
 class Backoff {
  public:
+  explicit Backoff(i64 spins) : left_(spins) {}
+
   void wait() {
-    if (++count_ > kYields) return void(usleep(50));
-    if (count_ > kSpins) return void(sched_yield());
+    if (--left_ < -kYields) return void(usleep(50));
+    if (left_ < 0) return void(sched_yield());
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -23,8 +25,8 @@ class Backoff {
   }
 
  private:
-  static constexpr i64 kSpins = 1000, kYields = 10000;
-  i64 count_ = 0;
+  static constexpr i64 kYields = 1000;
+  i64 left_;
 };
 
 // The threads of one native call. They start with its first parallel loop, and between loops they wait for a notice.
@@ -48,7 +50,7 @@ class Team {
     share(body, 0, shares);
     for (int seat = 1; seat < shares; ++seat) serve(seat, round, shares);
     for (int seat = 1; seat < shares; ++seat) {
-      for (Backoff backoff; __atomic_load_n(&seats_[seat].state, __ATOMIC_ACQUIRE) <= 2 * round;) backoff.wait();
+      for (Backoff idle(spins_); __atomic_load_n(&seats_[seat].state, __ATOMIC_ACQUIRE) <= 2 * round;) idle.wait();
     }
     is_busy_ = false;
   }
@@ -60,6 +62,7 @@ class Team {
   alignas(64) i64 notice_ = 0;
   Share share_;
   const void* body_;
+  i64 spins_;
   alignas(64) Services* services_ = nullptr;
   bool is_busy_ = false;
   struct alignas(64) Seat {
@@ -83,6 +86,7 @@ class Team {
 
   void gather(Context& ctx) {
     services_ = ctx.services;
+    spins_ = ctx.threads <= services_->spinning_threads ? 100000 : 100;  // milliseconds, as in libgomp, or microseconds
     for (int seat = 1; seat < ctx.threads && seat < kMostThreads; ++seat) seats_[seat].state = 0;
     services_->start_region([](void* team) { static_cast<Team*>(team)->attend(); }, this, ctx.threads);
   }
@@ -90,7 +94,7 @@ class Team {
   void attend() {
     const int seat = services_->thread_id();
     for (i64 seen = 0, notice;; seen = notice) {
-      for (Backoff backoff; (notice = __atomic_load_n(&notice_, __ATOMIC_ACQUIRE)) == seen;) backoff.wait();
+      for (Backoff idle(spins_); (notice = __atomic_load_n(&notice_, __ATOMIC_ACQUIRE)) == seen;) idle.wait();
       const int shares = notice % kRound;
       if (!shares) return;
       if (seat < shares) serve(seat, notice / kRound, shares);

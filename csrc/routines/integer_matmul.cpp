@@ -97,7 +97,7 @@ NPU_INLINE FourSums fold_sums(const Quartets (&v)[4]) {
 struct Lines {
   const char* at[4];
   Quartets tails[4];
-  i64 ahead;  // bytes to what should be fetched meanwhile
+  const Quartet& which;
 };
 
 template <class Dot, int Rows>
@@ -110,17 +110,17 @@ NPU_OUTLINE void dot_rows(const char* a, i64 lda, const Lines& b, i64 k, i32* c,
       NPU_UNROLL for (int n = 0; n < 4; ++n) sums[r][n] = Dot::accumulate(row, columns[n], sums[r][n]);
     }
   };
-  const i64 whole = k / kStep * kStep;
+  const i64 whole = k / kStep * kStep, ahead = b.which.ahead();
   for (i64 at = 0; at < whole; at += kStep) {
     Quartets columns[4];
     NPU_UNROLL for (int n = 0; n < 4; ++n) {
-      __builtin_prefetch(b.at[n] + at + b.ahead, 0, 2);
+      __builtin_prefetch(b.at[n] + at + ahead, 0, 2);
       columns[n] = simd::read<Quartets>(b.at[n] + at);
     }
     step(at, columns);
   }
   if (whole < k) step(whole, b.tails);
-  NPU_UNROLL for (int r = 0; r < Rows; ++r) simd::write(c + r * ldc, fold_sums(sums[r]));
+  NPU_UNROLL for (int r = 0; r < Rows; ++r) b.which.deliver(c + r * ldc, fold_sums(sums[r]), false);
 }
 
 // Copies [k, columns] to lines along k.
@@ -148,13 +148,15 @@ NPU_OUTLINE void stage_lines(char* to, i64 ld, const u8* from, i64 k_stride, i64
 template <class Dot>
 class IntegerMultiplication {
  public:
-  IntegerMultiplication(Context& ctx, const IntegerMatmul& p)
-      : ctx_(ctx), p_(p), flips_(p.element != Dot::kLeft), lda_(round_up(p.k, 64) | 64) {}
+  // A block has whole groups of `together` rows.
+  IntegerMultiplication(Context& ctx, const IntegerMatmul& p, i64 together = 1)
+      : ctx_(ctx), p_(p), flips_(p.element != Dot::kLeft), lda_(round_up(p.k, 64) | 64), together_(together) {}
 
   void run() const {
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 16) * p_.n * p_.k / 4);
     const i64 most_rows = least(256, most(16, kResident * 2 / lda_));
-    const Blocks blocks(p_.batch, p_.m, p_.n, most_rows, 256, threads, p_.b_k == 1 ? kStrip : kPanel);
+    const i64 most_columns = p_.m <= 16 ? streamed_columns(p_.k) : 256, unit = p_.b_k == 1 ? kStrip : kPanel;
+    const Blocks blocks(p_.batch, p_.m / together_, p_.n, most_rows / together_, most_columns, threads, unit);
     share_tasks(ctx_, blocks.count, threads, [&](Tasks tasks) { run_share(blocks, tasks); });
   }
 
@@ -162,21 +164,23 @@ class IntegerMultiplication {
   Context& ctx_;
   const IntegerMatmul& p_;
   const bool flips_;
-  const i64 lda_;
+  const i64 lda_, together_;
 
   void run_share(const Blocks& blocks, Tasks tasks) const {
-    const i64 ld = spread_out(blocks.columns), c_bytes = (blocks.rows + 1) * ld * 4, a_bytes = (blocks.rows + 1) * lda_;
+    const i64 ld = spread_out(blocks.columns), most_rows = blocks.rows * together_ + 1;
+    const i64 c_bytes = most_rows * ld * 4, a_bytes = most_rows * lda_, step = p_.b_k == 1 ? blocks.columns : kPanel;
     Scratch scratch(ctx_, c_bytes + a_bytes + (p_.b_k == 1 ? 0 : kPanel * lda_));
     if (!scratch.data) return;
     i32* const c = reinterpret_cast<i32*>(scratch.data);
     char *const a = scratch.data + c_bytes, *const panel = a + a_bytes;
     for (i64 index, staged = -1; (index = tasks.next()) >= 0;) {
-      const Blocks::Block block = blocks[index];
+      Blocks::Block block = blocks[index];
+      block.m0 *= together_, block.m1 *= together_;
       const i64 rows = block.m1 - block.m0;
       if (index / blocks.across != staged) stage_rows(a, block), staged = index / blocks.across;
-      for (i64 n = block.n0; n < block.n1; n += kPanel) {
+      for (i64 n = block.n0; n < block.n1; n += step) {
         const char* b = shifted(p_.b, block.batch * p_.b_batch + n * p_.b_n);
-        const i64 columns = least(kPanel, block.n1 - n);
+        const i64 columns = least(step, block.n1 - n);
         const bool in_place = p_.b_k == 1;
         if (!in_place) stage_lines(panel, lda_, reinterpret_cast<const u8*>(b), p_.b_k, p_.b_n, p_.k, columns);
         multiply_lines(a, rows + flips_, in_place ? b : panel, in_place ? p_.b_n : lda_, columns, c + n - block.n0, ld);
@@ -204,19 +208,67 @@ class IntegerMultiplication {
 
   void multiply_lines(const char* a, i64 rows, const char* b, i64 ldb, i64 columns, i32* c, i64 ldc) const {
     const i64 tail = p_.k % kStep;
-    for (i64 n = 0; n < columns; n += 4) {
-      Lines lines;
-      lines.ahead = most(4 * ldb, 4096);
+    Quartet which(columns, ldb, p_.k);
+    for (Lines lines{{}, {}, which}; which.has_more(); which.advance()) {
       for (int i = 0; i < 4; ++i) {
-        lines.at[i] = b + least(n + i, columns - 1) * ldb, lines.tails[i] = Quartets{};
+        lines.at[i] = b + which[i] * ldb;
         if (tail) __builtin_memcpy(&lines.tails[i], lines.at[i] + p_.k - tail, tail);
       }
       i64 r = 0;
       const auto tile = [&](auto kernel, i64 height) NPU_IN_PLACE {
-        for (; r + height <= rows; r += height) kernel(a + r * lda_, lda_, lines, p_.k, c + r * ldc + n, ldc);
+        for (; r + height <= rows; r += height) kernel(a + r * lda_, lda_, lines, p_.k, c + r * ldc, ldc);
       };
       tile(dot_rows<Dot, Dot::kRows>, Dot::kRows), tile(dot_rows<Dot, 2>, 2), tile(dot_rows<Dot, 1>, 1);
     }
+  }
+};
+
+inline bool has_instruction() {
+  // Asking is slow in a virtual machine. Threads that race here store the same answer.
+  static int known = -1;
+  int is_present = __atomic_load_n(&known, __ATOMIC_RELAXED);
+  if (is_present < 0) __atomic_store_n(&known, is_present = ByInstruction::is_present(), __ATOMIC_RELAXED);
+  return is_present;
+}
+
+constexpr int kDigits = 4;
+
+// Writes a row as integers of 31 bits, each signed byte of which goes to a row of its own. Returns what 1 then stands
+// for, or 0 if some element would change.
+template <class T>
+f32 to_digits(const T* row, i64 k, i8* digits, i64 ld) {
+  Floats peak{};
+  for (i64 at = 0; at < k; at += W) peak = op_maximum(peak, op_abs(load(row + at, least(W, k - at))));
+  const i32 exponent = op_bitcast<i32>(fold_maximum(peak)) >> 23 & 255;
+  if (exponent < 32 || exponent == 255) return 0;
+  const f32 unit = op_bitcast<f32>((exponent - 29) << 23), steps = 1 / unit;
+  for (i64 at = 0; at < k; at += W) {
+    const Floats given = load(row + at, least(W, k - at));
+    const Vec<i32> whole = op_cast<i32>(given * splat(steps));
+    if (any(op_ne(op_cast<f32>(whole) * splat(unit), given))) return 0;
+    const Quartets bytes = (whole.reg + 0x808080) ^ 0x808080;
+    NPU_UNROLL for (int d = 0; d < kDigits; ++d) store(digits + d * ld + at, Vec<i32>{bytes >> 8 * d});
+  }
+  return unit;
+}
+
+struct FixedPoint {
+  Sink sink;
+  f32 units[kFewRows];
+
+  // An `Epilogue` that joins the products of each row's digits, in the place of the first.
+  static void join(const void* closure, i64, i64 m0, i64 m1, i64 n0, i64 n1, const f32* tile, i64 ld) {
+    const FixedPoint& self = *static_cast<const FixedPoint*>(closure);
+    for (i64 m = m0; m < m1; m += kDigits) {
+      for (f32 *at = const_cast<f32*>(tile) + (m - m0) * ld, *end = at + n1 - n0; at < end; at += W) {
+        Floats sum{};
+        for (int digit = kDigits; digit--;) {
+          sum = multiply_add(sum, splat(256.f), op_cast<f32>(load(reinterpret_cast<const i32*>(at + digit * ld))));
+        }
+        store(at, sum * splat(self.units[m / kDigits]));
+      }
+    }
+    self.sink(0, m0 / kDigits, m1 / kDigits, n0, n1, tile, kDigits * ld);
   }
 };
 
@@ -224,12 +276,26 @@ class IntegerMultiplication {
 
 void npu_integer_matmul(Context& ctx, const IntegerMatmul& p) {
   if (p.batch == 0 || p.m == 0 || p.n == 0) return;
-  // Asking is slow in a virtual machine. Threads that race here store the same answer.
-  static int known = -1;
-  int is_present = __atomic_load_n(&known, __ATOMIC_RELAXED);
-  if (is_present < 0) __atomic_store_n(&known, is_present = ByInstruction::is_present(), __ATOMIC_RELAXED);
-  if (is_present) IntegerMultiplication<ByInstruction>(ctx, p).run();
+  if (has_instruction()) IntegerMultiplication<ByInstruction>(ctx, p).run();
   else IntegerMultiplication<ByHalves>(ctx, p).run();
+}
+
+bool npu_fixed_point_matmul(Context& ctx, const Matmul& p) {
+  // The digits of fp32 would seldom fit, and those of more of k could overflow their sum.
+  if (!has_instruction() || p.element == Element::kF32 || p.m > kFewRows || p.a_k != 1 || p.k > 65536) return false;
+  const i64 ld = round_up(p.k, 64);
+  Scratch scratch(ctx, p.m * kDigits * ld);
+  if (!scratch.data) return true;
+  FixedPoint fixed{{p.epilogue, p.closure, p.m, p.n, p.touched}};
+  for (i64 m = 0; m < p.m; ++m) {
+    i8* const digits = reinterpret_cast<i8*>(scratch.data) + m * kDigits * ld;
+    with_element(p.element, p.a, [&](auto* a) { fixed.units[m] = to_digits(a + m * p.a_m, p.k, digits, ld); });
+    if (fixed.units[m] == 0) return false;
+  }
+  const IntegerMatmul whole{Element::kI8, 1, p.m * kDigits, p.n, p.k, scratch.data, 0, ld, 1,
+                            p.b, 0, p.b_k, p.b_n, 0, FixedPoint::join, &fixed};
+  IntegerMultiplication<ByInstruction>(ctx, whole, kDigits).run();
+  return true;
 }
 
 }  // namespace npu

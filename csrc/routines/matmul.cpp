@@ -41,23 +41,42 @@ inline void split_pairs(f32* to, const Right& from, i64 words, i64 strips) {
   }
 }
 
-// c[strips * 16] = a b, for one fp32 row and a packed bf16 panel that is read once. Strips past the last repeat it.
-NPU_OUTLINE void multiply_row(const f32* a, const Right& b, i64 words, i64 strips, f32* c, bool add) {
-  constexpr i64 kAhead = 32;  // rows of words. Past the end of a strip come those of the next panel.
+template <class T> constexpr bool kIsBF16 = false;
+template <> constexpr bool kIsBF16<bf16> = true;
+
+// c[strips * 16] = a b, for one fp32 row and a packed panel that is read once. Strips past the last repeat it.
+template <class T>
+NPU_OUTLINE void multiply_row(const f32* a, const T* b, i64 strip_bytes, i64 depth, i64 strips, f32* c, bool add) {
+  constexpr bool kPairs = kIsBF16<T>;
+  constexpr i64 kLine = kPairs ? 64 : kStrip * sizeof(T), kAhead = 3072;  // bytes
   constexpr int kVectors = kPanelStrips * kStripVectors, kSets = kVectors > 4 ? 1 : 2;
   Floats sums[kSets][kVectors] = {};
   const char* from[kPanelStrips];
-  NPU_UNROLL for (int s = 0; s < kPanelStrips; ++s) from[s] = shifted(b.data, least(s, strips - 1) * b.strip_bytes);
-  for (i64 k = 0; k < words; ++k) {
-    const i64 ahead = (k + kAhead) * 64 + (k + kAhead < words ? 0 : kPanelStrips * b.strip_bytes - words * 64);
-    const Floats even = splat(a[2 * k]), odd = splat(a[2 * k + 1]);
+  NPU_UNROLL for (int s = 0; s < kPanelStrips; ++s) from[s] = shifted(b, least(s, strips - 1) * strip_bytes);
+  const auto add_to = [&](int set, int v, f32 left, Floats right) NPU_IN_PLACE {
+    sums[set][v] = multiply_add(splat(left), right, sums[set][v]);
+  };
+  // Past the end of a strip come those of the next panel.
+  const i64 bytes = (kPairs ? (depth + 1) / 2 : depth) * kLine, onward = strips * strip_bytes - bytes;
+  const auto step = [&](i64 offset, int set) NPU_IN_PLACE {
+    const i64 ahead = offset + kAhead + (offset + kAhead < bytes ? 0 : onward);
     NPU_UNROLL for (int v = 0; v < kVectors; ++v) {
-      if (v % kStripVectors == 0) __builtin_prefetch(from[v / kStripVectors] + ahead, 0, 2);
-      const WordVector pairs = simd::read<WordVector>(from[v / kStripVectors] + k * 64 + v % kStripVectors * W * 4);
-      sums[0][v] = multiply_add(even, Floats{(simd::Reg<f32>)(pairs << 16)}, sums[0][v]);
-      sums[kSets - 1][v] = multiply_add(odd, Floats{(simd::Reg<f32>)(pairs & 0xffff0000u)}, sums[kSets - 1][v]);
+      const char* const strip = from[v / kStripVectors];
+      if (v % kStripVectors == 0) __builtin_prefetch(strip + ahead, 0, 2);
+      const char* const at = strip + offset + v % kStripVectors * (kLine / kStripVectors);
+      if constexpr (kPairs) {
+        const WordVector pairs = simd::read<WordVector>(at);
+        add_to(0, v, a[0], Floats{(simd::Reg<f32>)(pairs << 16)});
+        add_to(kSets - 1, v, a[1], Floats{(simd::Reg<f32>)(pairs & 0xffff0000u)});
+      } else {
+        add_to(set, v, a[0], load(reinterpret_cast<const T*>(at)));
+      }
     }
-  }
+    a += 1 + kPairs;
+  };
+  i64 offset = 0;
+  for (; !kPairs && offset + 2 * kLine <= bytes; offset += 2 * kLine) step(offset, 0), step(offset + kLine, kSets - 1);
+  for (; offset < bytes; offset += kLine) step(offset, 0);
   NPU_UNROLL for (int v = 0; v < kVectors; ++v) {
     const Floats total = kSets > 1 ? sums[0][v] + sums[kSets - 1][v] : sums[0][v];
     if (v < strips * kStripVectors) store(c + v * W, add ? total + load(c + v * W) : total);
@@ -72,10 +91,11 @@ class Multiplication {
     const bool single = p_.element == Element::kF32;
     const bool b_along_k = !p_.b_packed && (p_.b_k == 1 || p_.k == 1);
     // Transposing B costs about as much as folding the sums of k / 8 rows. A narrow B would leave lanes idle.
-    const i64 few_rows = kHasPairs && p_.element == Element::kBF16 ? 4 : 12;
+    const bool has_pairs = kHasPairs && p_.element == Element::kBF16, even = (p_.k | p_.b_n | p_.a_m) % 2 == 0;
+    const i64 few_rows = has_pairs && !even ? 4 : 12;
     dots_ = b_along_k && p_.k >= W && (p_.m <= least(few_rows, p_.k / 8) || (p_.n <= 4 && p_.a_k == 1));
-    streams_ = p_.m == 1 && p_.b_packed && p_.element == Element::kBF16;
-    pairs_ = kHasPairs && p_.element == Element::kBF16 && !dots_ && !streams_;
+    streams_ = p_.m == 1 && p_.b_packed;
+    pairs_ = has_pairs && !streams_ && (!dots_ || (even && p_.a_k == 1));
     a_in_place_ = p_.a_k == 1 && (pairs_ ? p_.k % 2 == 0 : single);
     // With many short rows, the traffic around the product outweighs that of reading B again from the last cache.
     const bool tall = single && p_.b_packed && p_.m >= 512 && p_.k <= 768 && p_.n <= kWidest;
@@ -88,8 +108,10 @@ class Multiplication {
     // Reading an element of B takes as long as several multiply-adds.
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
     i64 most_rows = p_.b_packed ? 256 : 512, most_columns = kPanel, most_depth = pairs_ ? 2 * kDepth : kDepth;
+    i64 unit = kPanel;
     if (dots_ || streams_) {
-      most_rows = 16, most_columns = 512, most_depth = 4096;
+      most_rows = 16, most_columns = streamed_columns(p_.k * size_), unit = kStrip;
+      most_depth = streams_ && size_ == 4 ? kDepth : 4096;
     } else if (p_.m <= 2 * kTileRows) {
       most_columns = 256;
       // Memory is read fastest along its rows, a few of them at a time.
@@ -105,7 +127,7 @@ class Multiplication {
       most_rows = 128, most_columns = 256;
     }
     depth_ = even_part(p_.k, most_depth, least(most_depth, kStrip));
-    const Blocks blocks(p_.batch, p_.m, p_.n, most_rows, most_columns, threads);
+    const Blocks blocks(p_.batch, p_.m, p_.n, most_rows, most_columns, threads, unit);
     share_tasks(ctx_, blocks.count, threads, [&](Tasks tasks) { run_share(blocks, tasks); });
   }
 
@@ -122,25 +144,39 @@ class Multiplication {
     const bool reads_packed = p_.b_packed && (streams_ || pairs_ || size_ == 4);
     const bool b_is_staged = !dots_ && !reads_packed && !(b_in_place_ && p_.n % kStrip == 0);
     const i64 c_words = blocks.rows * ld, b_words = b_is_staged ? round_up(depth_, kStrip) * kPanel : 0;
-    const i64 a_words = a_in_place_ ? 0 : spread_out(blocks.rows) * spread_out(depth_);
+    // A few rows are copied whole, and serve every block along them.
+    const bool keeps_a = !a_in_place_ && (dots_ || streams_) && p_.k <= 32768;
+    const i64 a_words = a_in_place_ ? 0 : spread_out(blocks.rows) * spread_out(keeps_a ? p_.k : depth_);
     Scratch scratch(ctx_, (c_words + b_words + a_words) * 4);
     if (!scratch.data) return;
     f32* const c = reinterpret_cast<f32*>(scratch.data);
-    for (i64 index; (index = tasks.next()) >= 0;) {
+    f32* const a_buffer = c + c_words + b_words;
+    Left kept{};
+    for (i64 index, staged = -1; (index = tasks.next()) >= 0;) {
       const Blocks::Block block = blocks[index];
+      const i64 rows_index = index / blocks.across;
+      if (keeps_a && rows_index != staged) kept = left(block, 0, p_.k, a_buffer), staged = rows_index;
       if (p_.k == 0) __builtin_memset(c, 0, c_words * 4);
       Lookahead next;
       if (resident_ && p_.m > 2 * kTileRows) look_around(next, block);
-      for (i64 k0 = 0; k0 < p_.k; k0 += depth_) add_slice(block, k0, c, ld, c + c_words, c + c_words + b_words, next);
+      for (i64 k0 = 0; k0 < p_.k; k0 += depth_) {
+        const Left a = keeps_a ? Left{shifted(kept.data, 4 * k0), kept.row_bytes, 4}
+                               : left(block, k0, least(depth_, p_.k - k0), a_buffer);
+        add_slice(block, k0, a, c, ld, c + c_words, next);
+      }
       sink_of(p_)(block.batch, block.m0, block.m1, block.n0, block.n1, c, ld);
     }
   }
 
-  void add_slice(const Blocks::Block& block, i64 k0, f32* c, i64 ld, f32* b_buffer, f32* a_buffer,
+  void add_slice(const Blocks::Block& block, i64 k0, const Left& a, f32* c, i64 ld, f32* b_buffer,
                  Lookahead& next) const {
     const i64 depth = least(depth_, p_.k - k0), rows = block.m1 - block.m0;
-    const Left a = left(block, k0, depth, a_buffer);
     const char* b = shifted(p_.b, block.batch * p_.b_batch * size_);
+    if (kHasPairs && dots_ && pairs_) {
+      const f32* words = reinterpret_cast<const f32*>(b + (block.n0 * p_.b_n + k0) * 2);
+      return multiply_rows<PairWords>(static_cast<const f32*>(a.data), a.row_bytes / 4, rows, words, p_.b_n / 2,
+                                      block.n1 - block.n0, depth / 2, c, ld, k0 > 0);
+    }
     if (dots_) {
       return with_element(p_.element, b, [&](auto* typed) {
         multiply_rows(static_cast<const f32*>(a.data), a.row_bytes / 4, rows, typed + block.n0 * p_.b_n + k0, p_.b_n,
@@ -151,7 +187,10 @@ class Multiplication {
       const i64 columns = least(kPanel, block.n1 - n), strips = ceil_div(columns, kStrip);
       if (streams_) {
         const f32* row = static_cast<const f32*>(a.data);
-        multiply_row(row, packed(b, k0, n), (depth + 1) / 2, strips, c + n - block.n0, k0 > 0);
+        const Right panel = packed(b, k0, n);
+        with_element(p_.element, panel.data, [&](auto* typed) {
+          multiply_row(row, typed, panel.strip_bytes, depth, strips, c + n - block.n0, k0 > 0);
+        });
         continue;
       }
       const Product product{a, right(b, k0, depth, n, columns, b_buffer), c + n - block.n0, ld,
@@ -180,7 +219,7 @@ class Multiplication {
       stage_pairs(buffer, ld, reinterpret_cast<const bf16*>(a), p_.a_k, p_.a_m, depth, rows);
       return {buffer, 4, ld * 4};
     }
-    const i64 ld = spread_out(depth_);
+    const i64 ld = spread_out(most(depth, depth_));
     stage(buffer, ld, p_.element, a, p_.a_m, p_.a_k, rows, depth);
     return {buffer, ld * 4, 4};
   }

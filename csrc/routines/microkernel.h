@@ -47,6 +47,7 @@ inline i64 threads_for(const Context& ctx, double work) {
   return work >= double(kWorkPerThread) * ctx.threads ? ctx.threads : most(1, i64(work) / kWorkPerThread);
 }
 
+constexpr i64 kFewRows = 12;  // up to which a product is bound by reading B
 constexpr int kTileRows = least(6, kSums / kStripVectors);
 constexpr int tile_strips(int rows) { return least(kPanelStrips, kSums / (rows * kStripVectors)); }
 
@@ -277,46 +278,80 @@ NPU_INLINE Quad fold_four(const Floats (&v)[4]) {
   return pick<From<0>, f32>(sums, sums, UpTo<4>());
 }
 
-// c[r][n] = a[r] . b[n] for four rows of b, of which those past `columns` repeat the last.
-template <class T, int Rows>
-NPU_INLINE void dot_tile(const f32* a, i64 lda, const T* b, i64 ldb, i64 columns, i64 depth, f32* c, i64 ldc,
+// Takes the lines of a matrix, of `bytes` each and `stride` bytes apart, four at a time. Those of a large one lie a
+// quarter of it apart, since memory delivers four long streams faster than one. Any past the last repeat it.
+class Quartet {
+ public:
+  Quartet(i64 lines, i64 stride, i64 bytes)
+      : lines_(lines), count_(ceil_div(lines, 4)), gap_(bytes >= 256 && lines * bytes >= 16384 ? count_ : 1) {
+    const bool is_long = bytes >= kAhead && stride == bytes;
+    lead_ = is_long ? 0 : gap_ == 1 ? 4 : ceil_div(kAhead, most(1, bytes));
+    near_ = is_long ? kAhead : lead_ * stride;
+    far_ = near_ + (gap_ == 1 ? 0 : (lines - count_) * stride);
+  }
+
+  bool has_more() const { return index_ < count_; }
+  void advance() { ++index_; }
+  i64 operator[](int i) const { return least(gap_ == 1 ? 4 * index_ + i : index_ + i * gap_, lines_ - 1); }
+  // How many bytes further on to prefetch. After the end of a quarter comes the same one of the lines that follow.
+  i64 ahead() const { return index_ + lead_ < count_ ? near_ : far_; }
+
+  // Writes or adds a number for each line. Neighbours are written as four.
+  template <class Four, class T>
+  NPU_INLINE void deliver(T* to, Four totals, bool add) const {
+    if (gap_ == 1) return simd::write(to + 4 * index_, add ? totals + simd::read<Four>(to + 4 * index_) : totals);
+    NPU_UNROLL for (int i = 0; i < 4; ++i) {
+      const i64 line = index_ + i * gap_;
+      if (line < lines_) to[line] = add ? to[line] + totals[i] : totals[i];
+    }
+  }
+
+ private:
+  static constexpr i64 kAhead = 3072;
+  i64 lines_, count_, gap_, lead_, near_, far_, index_ = 0;
+};
+
+// c[r][n] = a[r] . b[n] for four lines of b.
+template <class Words, class T, int Rows>
+NPU_INLINE void dot_tile(const f32* a, i64 lda, const T* b, i64 ldb, const Quartet& lines, i64 depth, f32* c, i64 ldc,
                          bool add) {
   Floats sums[Rows][4];
   NPU_UNROLL for (int i = 0; i < Rows * 4; ++i) sums[i / 4][i % 4] = Floats{};
   const T* from[4];
-  NPU_UNROLL for (int n = 0; n < 4; ++n) from[n] = b + least(n, columns - 1) * ldb;
+  NPU_UNROLL for (int n = 0; n < 4; ++n) from[n] = b + lines[n] * ldb;
+  const i64 ahead = lines.ahead();
   const auto step = [&](i64 k, auto... tail) NPU_IN_PLACE {
     Floats rows[Rows];
     NPU_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = load(a + r * lda + k, tail...);
     NPU_UNROLL for (int n = 0; n < 4; ++n) {
-      __builtin_prefetch(from[n] + k + 4 * ldb, 0, 2);
       const Floats column = load(from[n] + k, tail...);
-      NPU_UNROLL for (int r = 0; r < Rows; ++r) sums[r][n] = multiply_add(rows[r], column, sums[r][n]);
+      NPU_UNROLL for (int r = 0; r < Rows; ++r) sums[r][n] = Words::accumulate(rows[r], column, sums[r][n]);
     }
   };
+  constexpr i64 kLine = 64 / sizeof(T);
   i64 k = 0;
-  for (; k + W <= depth; k += W) step(k);
-  if (k < depth) step(k, depth - k);
-  NPU_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Quad total = fold_four(sums[r]);
-    simd::write(c + r * ldc, add ? total + simd::read<Quad>(c + r * ldc) : total);
+  for (; k + kLine <= depth; k += kLine) {
+    NPU_UNROLL for (int n = 0; n < 4; ++n) __builtin_prefetch(shifted(from[n] + k, ahead), 0, 2);
+    NPU_UNROLL for (int i = 0; i < kLine; i += W) step(k + i);
   }
+  for (; k < depth; k += W) step(k, least(W, depth - k));
+  NPU_UNROLL for (int r = 0; r < Rows; ++r) lines.deliver(c + r * ldc, fold_four(sums[r]), add);
 }
 
 // c[rows, columns] = a b', for operands that both run along k. It needs no copy of b, so it suits few rows.
-// c is written up to the next multiple of four columns.
-template <class T>
+// c may be written up to the next multiple of four columns.
+template <class Words = SingleWords, class T>
 NPU_OUTLINE void multiply_rows(const f32* a, i64 lda, i64 rows, const T* b, i64 ldb, i64 columns, i64 depth, f32* c,
                                i64 ldc, bool add) {
   constexpr int kMostRows = sizeof(T) == 4 ? least(4, kSums / 4) : 2;
-  for (i64 n = 0; n < columns; n += 4) {
+  for (Quartet lines(columns, ldb * sizeof(T), depth * sizeof(T)); lines.has_more(); lines.advance()) {
     const auto tile = [&](auto kernel, i64 r) NPU_IN_PLACE {
-      kernel(a + r * lda, lda, b + n * ldb, ldb, columns - n, depth, c + r * ldc + n, ldc, add);
+      kernel(a + r * lda, lda, b, ldb, lines, depth, c + r * ldc, ldc, add);
     };
     i64 r = 0;
-    for (; r + kMostRows <= rows; r += kMostRows) tile(dot_tile<T, kMostRows>, r);
-    if (kMostRows > 2 && r + 2 <= rows) tile(dot_tile<T, 2>, r), r += 2;
-    if (r < rows) tile(dot_tile<T, 1>, r);
+    for (; r + kMostRows <= rows; r += kMostRows) tile(dot_tile<Words, T, kMostRows>, r);
+    if (kMostRows > 2 && r + 2 <= rows) tile(dot_tile<Words, T, 2>, r), r += 2;
+    if (r < rows) tile(dot_tile<Words, T, 1>, r);
   }
 }
 
@@ -434,6 +469,10 @@ struct Blocks {
  private:
   i64 m_, n_, unit_;
 };
+
+// The columns of a block that streams B, each of this many bytes: enough to hide the cost of starting one, and few
+// enough for threads to finish together.
+constexpr i64 streamed_columns(i64 bytes) { return least(512, round_up(ceil_div(65536, most(1, bytes)), kPanel)); }
 
 // The panel from row k0 and column n0 on of a packed matrix that is `words` deep, each of `size` bytes.
 inline Right packed_panel(const void* data, i64 words, i64 k0, i64 n0, i64 size = 4) {

@@ -46,6 +46,7 @@ inline bool is_multiple(const BitAxis& axis, i64 bits) {
 enum class Run {
   kBytes,         // one in each byte. Where in it depends on the vector's place along the run.
   kNibbles,       // two in each byte, in either order
+  kHalves,        // as kBytes, with two vectors in the low nibbles and the next two in the high ones
   kBytesAcross,   // one in each byte. Where in it depends on the other coordinate.
   kWordsAcross,   // the same in 32-bit words
   kScattered,
@@ -152,7 +153,11 @@ struct Dequantiser {
 
 // The part of the factors that a block needs: `groups` groups of `group` rows from row k on, and columns [n0, n1).
 struct Factors {
-  i64 batch, k, group, groups, n0, n1;
+  i64 batch, k, group, groups, n0, n1, all_columns;
+};
+
+struct Evens {
+  static constexpr int at(int i, int) { return 2 * i; }
 };
 
 template <class T>
@@ -174,6 +179,11 @@ NPU_OUTLINE void stage_factor_as(f32* to, i64 ld, const T* from, const Factor& f
     for (i64 n = n0; factor.n_group > 1 && n < n1; ++n) to[n - n0] = get(row + n / factor.n_group * stride);
     for (i64 n = n0; factor.n_group == 1 && n < n1; n += W) {
       const Vec<bool> inside = first_lanes(least(W, n1 - n));
+      if (stride == 2 && n + W < part.all_columns) {  // scales and offsets in turn
+        const Floats low = op_cast<f32>(load(row + 2 * n)), high = op_cast<f32>(load(row + 2 * n + W));
+        simd::write(to + n - n0, simd::shuffle<Evens, f32>(low.reg, high.reg));
+        continue;
+      }
       const auto values = stride == 1 ? load(row + n, inside) : load_strided(row + n * stride, stride, inside);
       store(to + n - n0, op_cast<f32>(values));
     }
@@ -202,6 +212,9 @@ class QuantisedMultiplication {
     run_ = run_along(p.along_k, p.along_n);
     along_k_ = (run_ == Run::kBytes || run_ == Run::kNibbles) && (group_ % W == 0 || group_ == p.k);
     if (!along_k_) run_ = run_along(p.along_n, p.along_k);
+    const auto& digits = p.along_n.digits;
+    const bool in_halves = digits[0].size == 2 * W && digits[1].size == 2 && digits[1].stride == 4;
+    if (!along_k_ && run_ == Run::kBytes && in_halves && p.along_n.first == 0) run_ = Run::kHalves;
     row_bytes_ = (bit_of(p.along_k, kRowsAhead) - bit_of(p.along_k, 0)) / (8 * kRowsAhead);
   }
 
@@ -209,7 +222,8 @@ class QuantisedMultiplication {
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
     const bool few_rows = p_.m <= kFewRows;
     i64 most_columns = 256, most_depth = kDepth / 2;
-    if (along_k_ && few_rows) most_columns = group_ < p_.k ? kPanel : 256, most_depth = p_.m == 1 ? 32768 : 1024;
+    if (along_k_ && few_rows) most_columns = group_ < p_.k ? kPanel : streamed_columns(p_.k), most_depth = p_.m == 1 ? 32768 : 1024;
+    if (!along_k_ && few_rows) most_columns = kPanel, most_depth = p_.m == 1 ? 4096 : most_depth;
     // Rows that lie apart are read fastest a few at a time, in long runs.
     if (!along_k_ && few_rows && row_bytes_ > 128) most_columns = 1024, most_depth = kRowsAhead;
     // The staged factors stay in cache.
@@ -220,7 +234,7 @@ class QuantisedMultiplication {
   }
 
  private:
-  static constexpr i64 kFewRows = 12, kRowsAhead = 32, kBytesAhead = 4096;
+  static constexpr i64 kRowsAhead = 32, kBytesAhead = 4096;
   Context& ctx_;
   const QuantisedMatmul& p_;
   i64 group_;  // the rows that share all their factors
@@ -235,6 +249,7 @@ class QuantisedMultiplication {
     i64 k0, k1, n0, n1, ld;
     f32* factors;  // [group, zero or scale or offset, ld]
     Place* places;  // of each vector along k, or else of each row
+    i64 first_end;  // of a group, from k0
   };
 
   void run_share(const Blocks& blocks, Tasks tasks) const {
@@ -252,7 +267,7 @@ class QuantisedMultiplication {
       const i64 rows = block.m1 - block.m0;
       slice.codes = shifted(p_.codes, block.batch * p_.codes_batch), slice.n0 = block.n0, slice.n1 = block.n1;
       for (slice.k0 = 0; slice.k0 < p_.k; slice.k0 = slice.k1) {
-        slice.k1 = least(p_.k, slice.k0 + depth_);
+        slice.k1 = least(p_.k, slice.k0 + depth_), slice.first_end = group_ - slice.k0 % group_;
         const i64 start = block.batch * p_.a_batch + block.m0 * p_.a_m + slice.k0 * p_.a_k;
         const char* from = shifted(p_.a, start * size_of(p_.element));
         // A single row with a single slice is the same for every block.
@@ -270,16 +285,18 @@ class QuantisedMultiplication {
   }
 
   void find_places(const Slice& s) const {
+    const BitAxis axis = p_.along_k;
+    const i64 step = along_k_ ? W : 1, word_bits = run_ == Run::kWordsAcross ? 32 : 8;
     Place* place = s.places;
-    for (i64 k = s.k0; k < s.k1; k += along_k_ ? W : 1) {
-      *place++ = place_of(bit_of(p_.along_k, k), run_ == Run::kWordsAcross ? 32 : 8);
+    for (i64 k = s.k0, end = s.k1; k < end; k += step) {
+      *place++ = place_of(axis.digits[1].size ? bit_of(axis, k) : axis.first + k * axis.digits[0].stride, word_bits);
     }
   }
 
   NPU_OUTLINE void stage_factors(const Slice& s, i64 batch) const {
     const Floats bias = splat(f32(p_.bias - (C == Code::kI4 ? 8 : 0)));
     const i64 first = s.k0 / group_, ld = s.ld, columns = s.n1 - s.n0;
-    const Factors part{batch, first * group_, group_, ceil_div(s.k1, group_) - first, s.n0, s.n1};
+    const Factors part{batch, first * group_, group_, ceil_div(s.k1, group_) - first, s.n0, s.n1, p_.n};
     stage_factor(s.factors, 3 * ld, p_.zero, part);
     stage_factor(s.factors + ld, 3 * ld, p_.scale, part);
     stage_factor(s.factors + 2 * ld, 3 * ld, p_.offset, part);
@@ -299,24 +316,28 @@ class QuantisedMultiplication {
     }
   }
 
-  // Calls visit(i, k - k0, weights) for each vector along k of the four columns from n on. Any past the block repeat
-  // its last, and lanes past k hold the weight of code 0.
+  Quartet lines_of(const Slice& s, i64 columns) const {
+    return Quartet(columns, p_.along_n.digits[0].stride / 8, (s.k1 - s.k0) * (run_ == Run::kBytes ? 2 : 1) / 2);
+  }
+
+  // Calls visit(i, k - k0, weights) for each vector along k of four of the columns from n on. Lanes past k hold the
+  // weight of code 0.
   template <Run R, class Visit>
-  NPU_INLINE void walk_lines(const Slice& s, i64 n, const Visit& visit) const {
+  NPU_INLINE void walk_lines(const Slice& s, i64 n, const Quartet& columns, const Visit& visit) const {
     const Roundings round = round_;
-    const char* lines[4];
-    NPU_UNROLL for (int i = 0; i < 4; ++i) lines[i] = s.codes + bit_of(p_.along_n, least(n + i, s.n1 - 1)) / 8;
-    // Each step fetches a part of one of four later lines, in turn.
-    const i64 line_bytes = p_.along_n.digits[0].stride / 8;
-    const char* ahead = lines[0] + (line_bytes * 4 < kBytesAhead ? kBytesAhead : 4 * line_bytes);
-    const f32* factors = s.factors + n - s.n0;
+    const char *lines[4], *ahead[4];
+    const f32* factors[4];
+    NPU_UNROLL for (int i = 0; i < 4; ++i) {
+      lines[i] = s.codes + bit_of(p_.along_n, n + columns[i]) / 8;
+      ahead[i] = lines[i] + columns.ahead(), factors[i] = s.factors + n + columns[i] - s.n0;
+    }
     const i64 depth = s.k1 - s.k0, ld = s.ld;
     const Place* place = s.places;
-    for (i64 k = 0, end = group_ - s.k0 % group_; k < depth; end += group_, factors += 3 * ld) {
+    for (i64 k = 0, end = s.first_end, at = 0; k < depth; end += group_, at += 3 * ld) {
       Dequantiser<F> dequantise[4];
       Floats tables[4];
       NPU_UNROLL for (int i = 0; i < 4; ++i) {
-        dequantise[i] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return splat(factors[which * ld + i]); });
+        dequantise[i] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return splat(factors[i][at + which * ld]); });
         if constexpr (has_table(C)) tables[i] = dequantise[i](code_value<C>(iota(0, 1).reg), round);
       }
       const auto give = [&](int i, Integers raw) NPU_IN_PLACE {
@@ -324,7 +345,7 @@ class QuantisedMultiplication {
       };
       const i64 stop = least(end, depth);
       for (; k + W <= stop; k += W, ++place) {
-        __builtin_prefetch(ahead + (u64(k) / W & 3) * line_bytes + place->byte, 0, 2);
+        __builtin_prefetch(ahead[u64(k) / W & 3] + place->byte, 0, 2);
         const Integers shifts = shifts_for<R>(place->shift);
         NPU_UNROLL for (int i = 0; i < 4; ++i) give(i, read_codes<C, R>(lines[i] + place->byte, shifts));
       }
@@ -349,13 +370,14 @@ class QuantisedMultiplication {
     NPU_UNROLL for (int v = 0; v < 4; ++v) {
       const Place place = place_of(bit_of(p_.along_n, n + v * W < s.n1 ? n + v * W : n));
       columns[v] = s.codes + place.byte, shifts[v] = shifts_for<R>(place.shift);
+      if (R == Run::kHalves) columns[v] = columns[v % 2], shifts[v] = splat(v / 2 * 4).reg;
     }
     for (i64 i = 0; R == Run::kScattered && i < 4 * W; ++i) bits[i] = bit_of(p_.along_n, least(n + i, s.n1 - 1));
     const char* ahead = columns[0] + most(kRowsAhead * row_bytes_, kBytesAhead);
     const f32* factors = s.factors + n - s.n0;
     const i64 depth = s.k1 - s.k0, ld = s.ld;
     const Place* places = s.places;
-    for (i64 k = 0, end = group_ - s.k0 % group_; k < depth; end += group_, factors += 3 * ld) {
+    for (i64 k = 0, end = s.first_end; k < depth; end += group_, factors += 3 * ld) {
       Dequantiser<F> dequantise[4];
       NPU_UNROLL for (int v = 0; v < 4; ++v) {
         dequantise[v] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return load(factors + which * ld + v * W); });
@@ -378,19 +400,20 @@ class QuantisedMultiplication {
 
   template <Run R>
   NPU_OUTLINE void dot_lines(const Slice& s, const f32* a, f32* c) const {
-    for (i64 n = s.n0; n < s.n1; n += 4, c += 4) {
+    for (Quartet columns = lines_of(s, s.n1 - s.n0); columns.has_more(); columns.advance()) {
       Floats sums[4] = {};
-      walk_lines<R>(s, n, [&](int i, i64 k, Floats weights) NPU_IN_PLACE {
+      walk_lines<R>(s, s.n0, columns, [&](int i, i64 k, Floats weights) NPU_IN_PLACE {
         sums[i] = multiply_add(load(a + k), weights, sums[i]);
       });
-      simd::write(c, s.k0 ? fold_four(sums) + simd::read<Quad>(c) : fold_four(sums));
+      columns.deliver(c, fold_four(sums), s.k0 > 0);
     }
   }
 
   template <Run R>
   NPU_OUTLINE void write_lines(const Slice& s, i64 n0, i64 n1, f32* to, i64 ld) const {
-    for (i64 n = n0; n < n1; n += 4, to += 4 * ld) {
-      walk_lines<R>(s, n, [&](int i, i64 k, Floats weights) NPU_IN_PLACE { store(to + i * ld + k, weights); });
+    for (Quartet columns = lines_of(s, n1 - n0); columns.has_more(); columns.advance()) {
+      f32* const lines[] = {to + columns[0] * ld, to + columns[1] * ld, to + columns[2] * ld, to + columns[3] * ld};
+      walk_lines<R>(s, n0, columns, [&](int i, i64 k, Floats weights) NPU_IN_PLACE { store(lines[i] + k, weights); });
     }
   }
 
@@ -436,6 +459,7 @@ class QuantisedMultiplication {
       switch (n + 4 * W > s.n1 && s.n1 % W ? Run::kScattered : run_) {
         case Run::kBytes: use_rows<Run::kBytes>(s, n, a, to); break;
         case Run::kNibbles: use_rows<if_nibbles(Run::kNibbles)>(s, n, a, to); break;
+        case Run::kHalves: use_rows<if_nibbles(Run::kHalves)>(s, n, a, to); break;
         case Run::kBytesAcross: use_rows<if_nibbles(Run::kBytesAcross)>(s, n, a, to); break;
         case Run::kWordsAcross: use_rows<if_nibbles(Run::kWordsAcross)>(s, n, a, to); break;
         case Run::kScattered: use_rows<Run::kScattered>(s, n, a, to);
@@ -465,6 +489,15 @@ template <Code C, Formula F>
 void npu_quantised_matmul(Context& ctx, const QuantisedMatmul& p) {
   if (p.batch == 0 || p.m == 0 || p.n == 0) return;
   if (p.k == 0) return deliver_zeros(p);
+  if constexpr (C == Code::kI8 && F == Formula::kCode) {
+    const auto &along_k = p.along_k.digits, &along_n = p.along_n.digits;
+    if (p.batch == 1 && along_k[0].stride == 8 && !along_k[1].size && !along_n[1].size) {
+      const void* const b = shifted(p.codes, (p.along_k.first + p.along_n.first) / 8);
+      const Matmul plain{p.element, 1, p.m, p.n, p.k, p.a, 0, p.a_m, p.a_k,
+                         b, 0, 1, along_n[0].stride / 8, 0, p.epilogue, p.closure};
+      if (npu_fixed_point_matmul(ctx, plain)) return;
+    }
+  }
   QuantisedMultiplication<C, F>(ctx, p).run();
 }
 

@@ -16,6 +16,7 @@ from npu_inductor.errors import KernelError
 from npu_inductor.plan import copies, def_use
 from npu_inductor.plan.expressions import identifier, to_python, to_python_tuple
 from npu_inductor.runtime import arena, torch_internals
+from npu_inductor.runtime.artifact.weights import is_storable
 from npu_inductor.runtime.function_writer import Function, FunctionWriter
 from npu_inductor.runtime.host import huge_pages, native, recycling, toolchain
 
@@ -31,7 +32,9 @@ class LoadedPlan:
         if plan.units and library is None:
             self.library = native.load(toolchain.build(plan.sources, plan.isa))
         self.launcher = None
-        if not plan.is_native:
+        if plan.is_native:
+            huge_pages.collapse(value for value in self.constants.values() if is_storable(value))
+        else:
             from npu_inductor.runtime.triton.launcher import Launcher  # it imports triton, which is optional
 
             self.launcher = Launcher(plan)

@@ -60,7 +60,9 @@ _IN_TILE = "tile + (m - top) * ld + ({} - left)"
 
 def routine_of(step: Contraction) -> Routine:
     if isinstance(step, QuantisedMatmul):
-        return Routine(f"npu_quantised_matmul<{quantised.variant(step)}>", "QuantisedMatmul", "quantised_matmul.cpp")
+        variant = quantised.variant(step)
+        calls = ("integer_matmul.cpp",) * (variant == "Code::kI8, Formula::kCode")
+        return Routine(f"npu_quantised_matmul<{variant}>", "QuantisedMatmul", "quantised_matmul.cpp", calls=calls)
     if isinstance(step, Matmul) and not step.a.dtype.is_floating_point:
         return Routine("npu_integer_matmul", "IntegerMatmul", "integer_matmul.cpp")
     return ROUTINES[type(step)]

@@ -79,7 +79,7 @@ class _Compilers:
     plain_metadata: ViewAndMutationMeta | None = None
 
     def inference(self, graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Compiled:
-        updated, frozen = self._guard_updates(), {}
+        updated, frozen = self._guard_updates(inputs), {}
         if self.freezes and updated is not None and len(inputs) == len(self.example_inputs):
             with torch_api.outside_tracing():
                 static = [given for given in self.arguments if torch_api.has_static_shape(inputs[given.position])]
@@ -97,7 +97,7 @@ class _Compilers:
         is_forward = not self.built
         if is_forward and (metadata := _fw_metadata()):
             mark_static_inputs(graph)
-            self._guard_updates()
+            self._guard_updates(inputs)
             self.plain_metadata = metadata if self._needs_no_wrappers(inputs) else None
             metadata.bw_donated_idxs = []  # no plan overwrites a saved tensor, so a graph may be retained
         executable = self.build(graph, {})
@@ -107,14 +107,15 @@ class _Compilers:
         self.built.append(autograd_fast_path.AotGraph(executable.plan, function))
         return boxed(function)
 
-    def _guard_updates(self) -> set[int] | None:
+    def _guard_updates(self, inputs: Sequence[torch.Tensor]) -> set[int] | None:
         """Guards how updated inputs overlap. Returns their positions, or None if AOTAutograd has renumbered them."""
         if not (metadata := _fw_metadata()):
             return None
         updated = {k for k, given in enumerate(metadata.input_info) if given.mutates_data or given.mutates_metadata}
         renumbered = len(metadata.input_info) != len(self.example_inputs)
         suspects = range(len(self.example_inputs)) if updated and renumbered else updated
-        if not input_aliasing.guard(self.arguments, suspects, renumbered):
+        is_static = all(isinstance(value, torch.Tensor) and torch_api.has_static_shape(value) for value in inputs)
+        if not input_aliasing.guard(self.arguments, suspects, renumbered, is_static):
             raise RunsEagerly(Reason.ARGUMENTS, "an updated input overlaps another one, but in another storage")
         return None if renumbered else updated
 

@@ -16,13 +16,13 @@ import torch
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 
 from npu_inductor.frontend.dynamo import guards
+from npu_inductor.frontend.dynamo.torch_api import address, storage_start
 from npu_inductor.frontend.lower import tensors
 from npu_inductor.runtime.artifact.weights import digest
 
 log = logging.getLogger("npu_inductor")
 
 _is_clean = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_storage_start = torch._C._data_address  # type: ignore[attr-defined]  # `data_ptr` would clear the flag
 # Compiled functions share a storage's one flag, so they also share its hash from when the flag was last set.
 _hashes: "weakref.WeakKeyDictionary[torch.UntypedStorage, list[str]]" = weakref.WeakKeyDictionary()
 
@@ -82,7 +82,7 @@ def _read_in_mapped_files(weights: Sequence[torch.Tensor]) -> None:
     rows = (line.split() for line in maps.read_bytes().splitlines())
     files = [[int(end, 16) for end in row[0].split(b"-")] for row in rows if row[1].endswith(b"p") and int(row[4])]
     for weight in weights:
-        if any(start <= _storage_start(weight) < stop for start, stop in files):
+        if any(start <= storage_start(weight) < stop for start, stop in files):
             storage = weight.untyped_storage()
             storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
 
@@ -109,16 +109,12 @@ class _WeightGuard:
         self._references = [weakref.ref(weight) for weight in weights]
         self._shared = [_hash_and_flag(weight) for weight in weights]
         self._frozen = [list(shared) for shared in self._shared]
-        self._places = _places(weights)
+        self._addresses = list(map(address, weights))
 
     def frozen_weights_unchanged(self) -> bool:
         weights = [weight for reference in self._references if (weight := reference()) is not None]
-        if _places(weights) != self._places:
+        if list(map(address, weights)) != self._addresses:
             return False
         if not all(map(_is_clean, weights)):
             self._shared = list(map(_hash_and_flag, weights))
         return self._shared == self._frozen
-
-
-def _places(weights: Sequence[torch.Tensor]) -> tuple[list[object], ...]:
-    return list(map(_storage_start, weights)), list(map(torch.Tensor.storage_offset, weights))

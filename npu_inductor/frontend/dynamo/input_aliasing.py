@@ -9,9 +9,8 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from npu_inductor.frontend.dynamo import guards
+from npu_inductor.frontend.dynamo.torch_api import address, storage_start
 from npu_inductor.runtime.strides import span
-
-_storage_start = torch._C._data_address  # type: ignore[attr-defined]  # `data_ptr` would count as a write
 
 
 class _Overlap(NamedTuple):
@@ -21,7 +20,7 @@ class _Overlap(NamedTuple):
     placement: tuple[object, ...]
 
 
-def guard(arguments: Sequence[guards.Argument], updated: Collection[int], merged: bool) -> bool:
+def guard(arguments: Sequence[guards.Argument], updated: Collection[int], merged: bool, is_static: bool) -> bool:
     """Guards that later calls overlap as this one does, and returns whether tracing has seen all that overlaps now.
 
     `updated` has positions among the graph's inputs. With `merged`, AOTAutograd may have replaced arguments that share
@@ -34,7 +33,12 @@ def guard(arguments: Sequence[guards.Argument], updated: Collection[int], merged
     is_flat = len(parts) == len(arguments) and all(part is given.value for (_, part), given in zip(parts, arguments))
     traced = _overlaps([part for _, part in parts], written, merged)
 
+    # Dynamo's own guards fix static lengths, so the usual call reads only the addresses.
+    lengths = [_length(part) for _, part in parts] if is_static and is_flat and not (merged or traced) else None
+
     def arguments_overlap_as_traced(*tensors: torch.Tensor) -> bool:
+        if lengths and _are_apart(starts := list(map(address, tensors)), map(operator.add, starts, lengths)):
+            return True
         return _overlaps(tensors if is_flat else _dense_parts(tensors), written, merged) == traced
 
     guards.require(arguments_overlap_as_traced, arguments)
@@ -53,10 +57,10 @@ def _dense_parts(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _overlaps(tensors: Sequence[torch.Tensor], written: set[int], merged: bool) -> list[_Overlap]:
-    starts = list(map(_storage_start, tensors))
+    starts = list(map(storage_start, tensors))
     lengths = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
     stops = list(map(operator.add, starts, lengths))
-    if all(map(operator.le, sorted(stops), sorted(starts)[1:])):  # the usual call: no two storages meet
+    if _are_apart(starts, stops):
         return []
     found = []
     for first, second in _meeting_pairs(starts, stops):
@@ -65,6 +69,10 @@ def _overlaps(tensors: Sequence[torch.Tensor], written: set[int], merged: bool) 
         if (first in written or second in written) and ((merged and same_storage) or _extents_meet(a, b)):
             found.append(_Overlap(first, second, same_storage, (_placement(a), _placement(b), a._base is b._base)))
     return sorted(found, key=lambda overlap: overlap[:2])
+
+
+def _are_apart(starts: Iterable[int], stops: Iterable[int]) -> bool:
+    return all(map(operator.le, sorted(stops), sorted(starts)[1:]))
 
 
 def _meeting_pairs(starts: Sequence[int], stops: Sequence[int]) -> Iterable[list[int]]:
@@ -77,13 +85,11 @@ def _meeting_pairs(starts: Sequence[int], stops: Sequence[int]) -> Iterable[list
 
 
 def _extents_meet(a: torch.Tensor, b: torch.Tensor) -> bool:
-    (a_start, a_stop), (b_start, b_stop) = _extent(a), _extent(b)
-    return a.device == b.device and max(a_start, b_start) < min(a_stop, b_stop)
+    return a.device == b.device and max(address(a), address(b)) < min(address(a) + _length(a), address(b) + _length(b))
 
 
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    start = _storage_start(tensor) + tensor.storage_offset() * tensor.itemsize
-    return start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize
+def _length(tensor: torch.Tensor) -> int:
+    return span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _placement(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -73,6 +73,13 @@ def static_sizes(nest: object) -> Iterator[None]:
                 delattr(tensor, name)
 
 
+storage_start = torch._C._data_address  # type: ignore[attr-defined]
+# The address of a tensor's first element. `data_ptr` would count as a write. Older torch lacks the faster method.
+address: Callable[[torch.Tensor], int] = getattr(
+    torch.Tensor, "const_data_ptr", lambda tensor: storage_start(tensor) + tensor.storage_offset() * tensor.itemsize
+)
+
+
 def has_static_shape(traced: torch.Tensor) -> bool:
     return not symbolic_shapes.has_free_symbols(traced)
 

@@ -30,6 +30,7 @@ class _Services(ctypes.Structure):
         ("mark", ctypes.c_void_p),
         ("cache_bytes", ctypes.c_int64),
         ("region", ctypes.c_void_p * len(_REGION)),
+        ("spinning_threads", ctypes.c_int64),
         ("worker_spare", ctypes.c_void_p * _WORKER_BLOCKS),
     )
 
@@ -54,6 +55,8 @@ def _services() -> _Services:
     services.python[:] = _addresses(ctypes.pythonapi, _PYTHON)
     services.mark = ctypes.cast(profiling.mark, ctypes.c_void_p).value
     services.cache_bytes = _last_cache_bytes()
+    if os.environ.get("OMP_WAIT_POLICY", "").lower() != "passive":
+        services.spinning_threads = os.cpu_count() or 1
     _kept.append(services)  # two threads may get here at once, and the loser's address is in use too
     return services
 

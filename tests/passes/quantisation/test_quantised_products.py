@@ -56,6 +56,30 @@ def test_the_routines(programs):
     assert largest_made(programs[-1]) < 800 * 44
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
+def test_few_rows_are_exact_whatever_their_range(dtype):
+    """They go through integer dots where they fit fixed point. A selection shows any element that was changed."""
+    select = torch.eye(333, dtype=torch.int8)[torch.randperm(333)[:150]] * -128
+    mixed = torch.randint(-128, 128, (71, 333), dtype=torch.int8)
+    codes, info = torch.cat([select, mixed]), torch.finfo(dtype)
+    compiled = torch.compile(lambda x: F.linear(x, codes.to(dtype)), backend="npu_inductor", dynamic=True)
+    for rows in (3, 12, 13):
+        for scale, first in (
+            (1, 1),
+            (1, 0),
+            (0, 0),
+            (1e-3, 500),
+            (1e-4, info.max / 256),
+            (1, -torch.inf),
+            (1, torch.nan),
+        ):
+            x = (torch.randn(rows, 333) * scale).to(dtype)
+            x[-1, 5] = first
+            got, wanted = compiled(x), (x.double() @ codes.double().T).to(dtype)
+            torch.testing.assert_close(got[:, :150], wanted[:, :150], rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(got, wanted, rtol=info.eps, atol=2e-3 * scale, equal_nan=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", [isa for isa in toolchain.ISAS if toolchain.can_run(isa) and isa != "generic"])
 @pytest.mark.parametrize(
