@@ -1,5 +1,6 @@
 """Writes a bundle's source: a function for each distinct kernel, and one that calls them in turn."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Caller:
         self._tiles: dict[str, int] = {}
         self._functions: dict[tuple[str, tuple[int, ...]], str] = {}
         self._given: dict[tuple[plan.Variable | plan.Computed, str], str] = {}
+        self._passings = Counter[str]()
         self._warps = self.bytes_moved = self.buffer_bytes = 0
 
     @property
@@ -70,6 +72,16 @@ class Caller:
         """Returns the parameter that carries an argument of the launch."""
         return self._given.setdefault((argument, kind), f"arg{len(self._given)}")
 
+    def _passed(self, argument: plan.Variable | plan.Computed, kind: str) -> str:
+        """Spells an argument of a part. On Ascend a pointer that is passed again gets a zero, spelled anew each time.
+
+        Its compiler would merge the equal addresses of two parts, and then fails if only one of them broadcasts.
+        """
+        name = self.given(argument, kind)
+        times = self._passings[name]
+        self._passings[name] += 1
+        return f"{name} + tl.program_id(1) * {times}" if times and kind[0] == "*" and self.target.has_dma else name
+
     def part(self, loops: LoopSchedule) -> tuple[str, list[str]]:
         """Writes a kernel's function, and returns its name and the arguments that follow its first tile."""
         scope, text = loops.scope, loops.render()
@@ -83,7 +95,7 @@ class Caller:
         function = self._functions.setdefault((text, tuple(tiles.values())), f"part{len(self._functions)}")
         constants = {f"{function.upper()}_{name}": extent for name, extent in tiles.items()}
         self._tiles |= constants
-        names = map(self.given, scope.arguments, scope.signature.values())
+        names = map(self._passed, scope.arguments, scope.signature.values())
         return function, [*names, *[FAULT] * scope.kernel.checks, *constants]
 
 

@@ -40,3 +40,7 @@ def test_the_rest_runs_eagerly_between_kernels(function, args, detail):
     plan, report = run(lambda x: function(x * 2) - 1, args, options={"fallback": "allow"})
     assert report.fallbacks and all(detail in fallback.reason for fallback in report.fallbacks)
     assert len(plan.kernels) == 2
+
+
+def test_the_vendor_accepts_a_bundle_that_reads_a_vector_in_two_ways():
+    run(lambda matrix, vector: (matrix * vector, vector.softmax(0)), (randn(24, 24), randn(24)))

@@ -50,7 +50,6 @@ class LoopWriter(Caller):
         has_while = any(isinstance(inner, nodes.While) for inner in all_steps((step.loop,)))
         self.stops = has_while and (self.checks or follows_checks)
         self.checks |= self.stops
-        self._calls = 0
         self._statements, self.bytes_moved = self._region((step.loop,), {})
         if step.when is not None:
             self._statements = [_Statement("branch", self._predicate(step.when), (self._statements,))]
@@ -69,8 +68,7 @@ class LoopWriter(Caller):
                 scope = _Scope(self.variants[step], self.target, indices)
                 loops = LoopSchedule(writer_in_loop(scope, self.fault_code, self.step.writes))
                 function, arguments = self.part(loops)
-                arguments = [*indices.values(), "tl.program_id(0)", *map(self._unshared, arguments)]
-                self._calls += 1
+                arguments = [*indices.values(), "tl.program_id(0)", *arguments]
                 statements.append(_Statement("part", f"{function}({', '.join(arguments)})"))
                 moved += loops.bytes_moved()
             elif isinstance(step, nodes.For):
@@ -85,16 +83,6 @@ class LoopWriter(Caller):
                 statements.append(_Statement(kind, self._flag(step.predicate.buffer.name), regions))
                 moved += total(each_region)
         return statements, moved
-
-    def _unshared(self, argument: str) -> str:
-        """Adds to a pointer a zero that is spelled differently in each call.
-
-        Ascend's compiler would merge the equal addresses of two parts, and fails if only one of them broadcasts.
-        """
-        is_pointer = argument != FAULT and self.signature.get(argument, "").startswith("*")
-        if is_pointer and self.target.has_dma and self._calls:
-            return f"{argument} + tl.program_id(0) * {self._calls}"
-        return argument
 
     def _flag(self, name: str, offset: sz.Size = 0) -> str:
         shift = "" if offset == 0 else f" + {self.given(plan.Computed(sz.to_plain(offset)), 'i64')}"
