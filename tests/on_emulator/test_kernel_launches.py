@@ -9,6 +9,7 @@ import torch_npu
 import npu_inductor
 from npu_inductor.emulator import counters
 from npu_inductor.errors import KernelIndexError
+from npu_inductor.runtime.triton import launcher
 
 
 def lookup(table, rows):
@@ -89,3 +90,17 @@ def test_a_device_that_is_not_the_current_one():
     result = compiled(lookup)(table.to("npu:1"), rows.to("npu:1"))
     assert (result.device, torch.npu.current_device()) == (torch.device("npu:1"), 0)
     torch.testing.assert_close(result.cpu(), lookup(table, rows))
+
+
+def test_each_timed_launch_is_queued_behind_a_large_write(monkeypatch, tmp_path):
+    monkeypatch.delenv("NPU_INDUCTOR_AUTOTUNE")
+    monkeypatch.setenv("NPU_INDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(launcher, "_FILLER_BYTES", 64)
+    monkeypatch.setattr(launcher, "_TIMED_LAUNCHES", 2)
+    x = torch.randn(5000)
+    with npu_inductor.record() as report, npu_inductor.emulator.launch_log() as names:
+        doubled = torch.compile(lambda x: x * 2, backend="npu_inductor")(x.npu())
+    torch.testing.assert_close(doubled.cpu(), x * 2)
+    (kernel,) = report.plans[0].kernels
+    order = "".join("k" if name == kernel.name else "w" if "zero" in name or "fill" in name else "" for name in names)
+    assert kernel.candidates and order == "kwkwk" * (1 + len(kernel.candidates)) + "k"
