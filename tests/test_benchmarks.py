@@ -31,7 +31,8 @@ def test_a_devices_row_compares_the_fastest_of_each_side():
     seconds = {"eager": 9e-5, "inductor": 6e-5, "inductor tuned": 7e-5, "ours": 5e-5, "ours tuned": 4e-5}
     kernel_seconds = {name: time / 2 for name, time in seconds.items()}
     result = {"workload": "w", "seconds": seconds, "kernel_seconds": kernel_seconds, "failures": {}}
-    row = summary.row(result | {"flops": 0, "bytes": 2000}, {"device": "a GPU", "bandwidth": 1e8})
+    work = {"family": "fusion", "flops": 0, "bytes": 2000}
+    row = summary.row(result | work, {"device": "a GPU", "bandwidth": 1e8})
     assert row.endswith("| 50 µs | 40 µs | 1.50× | 50% bandwidth | 20 µs / 30 µs |")
 
 
