@@ -9,6 +9,7 @@ from support.kernel_cases import randint, randn
 from support.triton_checks import run
 
 from npu_inductor.errors import KernelIndexError
+from npu_inductor.plan import If, all_steps
 from npu_inductor.runtime.triton import interpreter, launcher
 from npu_inductor.targets import ascend, cuda
 
@@ -77,6 +78,16 @@ def test_the_cells_are_cleared_by_what_fills_the_destination(target, launched, m
     args = randn(7, 30), randint(0, 7, 99), randint(-30, 30, 99), randn(99)
     run(lambda x, i, j, v: (x.t() * 2).index_put((j, i), v), args, target=target, rtol=0, atol=0)
     assert len(launched) == 3 and "def part" not in launched[0][0].source
+
+
+def test_an_election_under_a_predicate():
+    def function(x, index, values, flag):
+        return torch.cond(flag, lambda: (x * 2).index_put((index,), values), lambda: x - 1)
+
+    args = randn(30, 4), randint(0, 30, 70), randn(70, 4)
+    calls = [(*args, torch.tensor(flag)) for flag in (True, False)]
+    plan, _ = run(function, *calls, options={"graphs": True}, rtol=0, atol=0)
+    assert not any(isinstance(step, If) for step in all_steps(plan.steps))
 
 
 def test_elections_side_by_side_share_their_launches(launched):

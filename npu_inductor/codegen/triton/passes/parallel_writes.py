@@ -46,7 +46,8 @@ def elect_writers(program: Program, target: TritonTarget) -> Program:
         if before and (both := _also_clearing(before[0], kernel, winners)):
             return [both, *others]
         zeros = Store(Access(winners, I32, Index((1,))), Const(0, I32))
-        return [*before, Kernel(winners.shape, 1, (zeros,), kernel.origins, kernel.when), *others]
+        empty = replace(kernel, stores=()).over(winners.shape, 1, [Index.constant(0, 1)] * kernel.rank)
+        return [*before, replace(empty, stores=(zeros,)), *others]
 
     def elect_in(region: Region) -> Region:
         placed: list[Step] = []
