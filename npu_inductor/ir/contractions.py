@@ -91,6 +91,11 @@ class KeySpans:
     queries: int
 
 
+def _bytes(view: View) -> int:
+    lengths = [size for size, stride in zip(view.shape, view.strides) if stride != 0]
+    return sizes.hint(sizes.product(lengths)) * view.dtype.itemsize
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Contraction(Step):
     """Nothing runs unless `when` holds, a scalar whose addresses have no axes. Only a generated step may have one."""
@@ -122,9 +127,7 @@ class Contraction(Step):
     def bytes_moved(self) -> int:
         """Estimates its traffic, with each element that it touches counted once."""
         touched = (one.whole if isinstance(one, Buffer) else one for one in leaves((self.operands, self.results)))
-        views = {view for view in touched if isinstance(view, View)}
-        lengths = ([size for size, stride in zip(view.shape, view.strides) if stride != 0] for view in views)
-        return sum(sizes.hint(sizes.product(shape)) * view.dtype.itemsize for view, shape in zip(views, lengths))
+        return sum(map(_bytes, {view for view in touched if isinstance(view, View)}))
 
     @cached_property
     def is_generated(self) -> bool:
@@ -260,13 +263,17 @@ class Grouping(enum.Enum):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GroupedMatmul(Contraction):
-    """Multiplies parts of `a` [batch, m, k] and `b` [batch, k, n] that integers on the device pick, one a group."""
+    """Multiplies parts of `a` [batch, m, k] and `b` [batch, k, n] that integers on the device pick, one a group.
+
+    For a Triton target, whole matrices of `b` may have a prologue and k in several dims, as those of a `Matmul`.
+    """
 
     a: View
     b: View
     out: View
     groups: View
     grouping: Grouping
+    prologue: Lambda | None = None
 
     @property
     def fault(self) -> Fault:
@@ -280,7 +287,7 @@ class GroupedMatmul(Contraction):
 
     @property
     def operands(self) -> tuple[object, ...]:
-        return self.a, self.b, self.groups
+        return self.a, self.b, self.groups, self.prologue and self.prologue.operands
 
     @property
     def results(self) -> tuple[View, ...]:
@@ -288,12 +295,15 @@ class GroupedMatmul(Contraction):
 
     @property
     def flops(self) -> int:
-        return 2 * sizes.hint(sizes.product((*self.a.shape, self.b.shape[2])))
+        return 2 * sizes.hint(sizes.product((*self.a.shape, self.b.shape[-1])))
 
     @property
     def bytes_moved(self) -> int:
         unread = max(sizes.hint(self.b.shape[0]) - self.busy_groups, 0)
-        return super().bytes_moved - unread * sizes.hint(sizes.product(self.b.shape[1:])) * self.b.dtype.itemsize
+        stacked = (
+            view for view in (self.b, *(self.prologue.captured if self.prologue else ())) if view.strides[0] != 0
+        )
+        return super().bytes_moved - unread * sum(_bytes(view.select(0, 0)) for view in stacked)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

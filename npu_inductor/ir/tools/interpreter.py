@@ -164,7 +164,8 @@ class Interpreter:
         return self.state.pop(result)
 
     def _grouped(self, step: GroupedMatmul) -> None:
-        a, b, groups = self.view(step.a).float(), self.view(step.b).float(), self.view(step.groups).tolist()
+        a, groups = self.view(step.a).float(), self.view(step.groups).tolist()
+        b = self._applied(step.prologue, self.view(step.b), step.b).to(step.a.dtype).float().flatten(1, -2)
         out = self.view(step.out).zero_()
         for group, (begin, end) in enumerate(zip([0, *groups], groups)):
             if step.grouping is Grouping.CHOICES:

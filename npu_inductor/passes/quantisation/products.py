@@ -11,14 +11,14 @@ import torch
 
 from npu_inductor.ir import dependence, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import Lambda, Matmul, QuantisedMatmul
+from npu_inductor.ir.contractions import GroupedMatmul, Grouping, Lambda, Matmul, QuantisedMatmul
 from npu_inductor.ir.index import Index, coalesce
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import F32, I32
 from npu_inductor.ir.steps import Region, Step
-from npu_inductor.ir.values import Load, Parameter, Value
+from npu_inductor.ir.values import Load, Parameter, Position, Value
 from npu_inductor.passes import Context
 from npu_inductor.passes.dce import eliminate_dead_code
 from npu_inductor.passes.fusion.merge import is_legal
@@ -65,6 +65,8 @@ class _Fuser:
                     fused = self._integers(step, step)
                 elif step.a.dtype in _FLOATS:
                     fused = self._weight_only(step, step) or self._weight_only(_transposed(step), step)
+            elif isinstance(step, GroupedMatmul) and not self.target.has_routines:
+                fused = self._experts(step)
             steps += fused or [step.with_regions(*map(self.fuse, step.regions))]
         return tuple(steps)
 
@@ -103,6 +105,15 @@ class _Fuser:
         if self.target.has_routines:
             return formula and self._for_routine(step, weight, words, formula)
         return _with_prologue(step, weight, words)
+
+    def _experts(self, step: GroupedMatmul) -> Sequence[Step] | None:
+        *_, weight = self.producers.expansions(step.b, step)
+        kernel, is_plain = weight.kernel, len(weight.axes(BATCH)) == len(weight.axes(COLUMNS)) == 1
+        counts_matrices = any(isinstance(value, Position) and 0 in value.index.axes for value in kernel.values)
+        if step.grouping is Grouping.DEPTH or not (is_plain and (words := weight.words)) or counts_matrices:
+            return None
+        b, prologue = _as_prologue(kernel, words)
+        return [replace(step, b=b, prologue=prologue, origins=tuple(dict.fromkeys(step.origins + kernel.origins)))]
 
     def _for_routine(self, step: Matmul, weight: Weight, words: Load, formula: Formula) -> list[Step] | None:
         depth, columns = weight.axes(DEPTH), weight.axes(COLUMNS)
@@ -164,6 +175,14 @@ def _transposed(step: Matmul) -> Matmul:
     return replace(step, a=flipped(step.b), b=flipped(step.a), out=flipped(step.out), epilogue=epilogue, library=None)
 
 
+def _as_prologue(kernel: Kernel, words: Load) -> tuple[View, Lambda]:
+    """Returns a weight's words, and the function that makes the weight of them."""
+    loads = list(dict.fromkeys([words, *kernel.loads]))
+    b, *captured = (Weight(kernel, ()).view(load) for load in loads)
+    function = kernel.substitute({load: Parameter(k, load.dtype) for k, load in enumerate(loads)})
+    return b, Lambda(function.stores[0].value, tuple(captured))
+
+
 def _with_prologue(step: Matmul, weight: Weight, words: Load) -> list[Step] | None:
     """Returns generated products. Their columns are one axis: another that splits n is the batch, or is unrolled."""
     extents, columns = weight.kernel.sizes, weight.axes(COLUMNS)
@@ -192,11 +211,8 @@ def _with_prologue(step: Matmul, weight: Weight, words: Load) -> list[Step] | No
         kernel = weight.kernel.over(shape, rank, mapping)
         first = words.rebuild((), lambda address: address.substitute(mapping, rank))
         assert isinstance(first, Load)
-        loads = list(dict.fromkeys([first, *kernel.loads]))
-        b, *captured = (Weight(kernel, ()).view(load) for load in loads)
-        function: Kernel = kernel.substitute({load: Parameter(k, load.dtype) for k, load in enumerate(loads)})
+        b, prologue = _as_prologue(kernel, first)
         epilogue = step.epilogue and replace(step.epilogue, captured=tuple(map(part, step.epilogue.captured)))
-        prologue = Lambda(function.stores[0].value, tuple(captured))
         a = step.a.expand((shape[0], *step.a.shape[1:]))
         return replace(step, a=a, b=b, out=part(step.out), prologue=prologue, epilogue=epilogue)
 

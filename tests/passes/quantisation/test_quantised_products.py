@@ -140,6 +140,24 @@ def test_experts_and_branches(programs):
     assert largest_made(programs[-1]) < 64 * 48
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="eager's grouped matmul wants aligned memory")
+@pytest.mark.parametrize("target", ["cuda", pytest.param("ascend", marks=pytest.mark.slow)])
+def test_routed_experts(programs, target):
+    def experts(x, codes, packed, scales, ends, ids):
+        int8 = codes * scales[:, :, 0]
+        int4 = ((neighbours(packed & 15, packed >> 4).unflatten(2, (2, 32)).to(x.dtype) - 8) * scales).flatten(2)
+        by_rows = {name: torch._grouped_mm(x, weights.mT, ends) for name, weights in (("int8", int8), ("int4", int4))}
+        return by_rows | {"picked": x[:2, None] @ int4[ids].mT}
+
+    weights = integers(torch.int8, 4, 48, 64), integers(torch.uint8, 4, 48, 32), torch.rand(4, 48, 2, 1).bfloat16()
+    args = torch.randn(5, 64).bfloat16(), *weights, torch.tensor([2, 2, 3, 5]).int(), torch.tensor([3, 1])
+    with triton_checks.plans() as plans:
+        assert_as_eager(harness.compile_for(experts, target)(*args), experts(*args))
+    assert largest_made(programs[-1]) < 48 * 32
+    if target == "cuda":
+        triton_checks.assert_compiles_for_sm90(*plans)
+
+
 @pytest.mark.parametrize("target", ["interpreter", pytest.param("ascend", marks=pytest.mark.slow)])
 def test_a_lookup_dequantises_only_its_rows(programs, target):
     def embed(ids, packed, scales):

@@ -10,16 +10,16 @@ from npu_inductor.codegen.triton.contractions.template import Grid, Template, Ti
 from npu_inductor.codegen.triton.scope import TYPES
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.contractions import GroupedMatmul, Grouping
+from npu_inductor.ir.contractions import IDENTITY, GroupedMatmul, Grouping
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.scalar_ops import I32
-from npu_inductor.ir.values import Access, Checked, Const, Load, Reduce, Value, cast
+from npu_inductor.ir.values import Access, Checked, Const, Load, Reduce, Value, cast, walk
 from npu_inductor.passes.extents import at_most
 from npu_inductor.passes.select_implementation import FEW_ROWS
 from npu_inductor.targets.triton import TritonTarget
 
-_GROUP, _M, _N, _K = range(4)
+_GROUP, _M, _N = range(3)
 # Variables of the template: the group's number, where it begins and ends, and how deep its product is.
 _VARIABLES = _NUMBER, _BEGIN, _END, _DEPTH = [sz.Symbol(name, lower=0) for name in ("number", "begin", "end", "depth")]
 
@@ -27,33 +27,40 @@ _VARIABLES = _NUMBER, _BEGIN, _END, _DEPTH = [sz.Symbol(name, lower=0) for name 
 class GroupedTemplate(Template):
     def __init__(self, step: GroupedMatmul, target: TritonTarget, autotune: bool) -> None:
         self.step, self.target, self.autotune = step, target, autotune
-        self.sizes = (*step.groups.shape, *step.out.shape[1:], step.a.shape[2])
-        number = Const(_NUMBER, I32)
-        self.group = Load(Access(step.groups.buffer, step.groups.dtype, self._index(step.groups, _GROUP)))
+        depths, pieces, depth = matmul.depth_axes(step.b, 3)
+        self.sizes = extents = (*step.groups.shape, *step.out.shape[1:], *depths)
+        rank, number = len(extents), Const(_NUMBER, I32)
+        group, row, column, k = *(Index.axis(axis, rank) for axis in (_GROUP, _M, _N)), rank - 1
+
+        def access(view: View, *coordinates: Index) -> Access:
+            return Access(view.buffer, view.dtype, view.index.substitute(coordinates, rank))
+
+        def picked(load: Value, matrix: Value) -> Value:
+            if not isinstance(load, Load) or (stride := load.access.index.strides[_GROUP]) == 0:
+                return load
+            within = load.access.index._replace(strides=(0, *load.access.index.strides[1:]))
+            return Load(load.access._replace(index=within, gathers=((matrix, stride),)))
+
+        self.group: Value = Load(access(step.groups, group))
         if step.grouping is Grouping.ROWS:
-            first = Index.constant(step.groups.offset, 4)
-            self.group = Load(self.group.access._replace(index=first, gathers=((number, step.groups.strides[0]),)))
-
-        def access(view: View, dims: tuple[int, int]) -> Access:
-            return spanning(Access(view.buffer, view.dtype, self._index(view, _GROUP, *dims)), self.sizes, dims)
-
-        right, extents = access(step.b, (_K, _N)), self.sizes
+            self.group = picked(self.group, number)
+            extents = (1, *extents[1:])  # the groups share one result
+        left, at = Load(spanning(access(step.a, group, row, depth), self.sizes, (_M, k))), (group, *pieces, column)
+        right: Value = Load(spanning(access(step.b, *at), self.sizes, (k, _N)))
+        right = cast((step.prologue or IDENTITY).at(right, step.b.shape, at, rank), step.a.dtype)
         if step.grouping is not Grouping.DEPTH:
-            matrix = self.group if step.grouping is Grouping.CHOICES else number
-            within = right.index._replace(strides=(0, *right.index.strides[1:]))
-            right = right._replace(index=within, gathers=((matrix, step.b.strides[0]),))
-        if step.grouping is Grouping.ROWS:  # the groups share one result
-            extents = (1, *extents[1:])
-        total = Reduce("add", Load(access(step.a, (_M, _K))) * Load(right))
-        result = access(step.out, (_M, _N))
+            matrix, new = self.group if step.grouping is Grouping.CHOICES else number, dict[Value, Value]()
+            for value in walk([right]):
+                new[value] = picked(value.rebuild([new[arg] for arg in value.args]), matrix)
+            right = new[right]
+        total, result = (
+            Reduce("add", left * right),
+            spanning(access(step.out, group, row, column), self.sizes, (_M, _N)),
+        )
         if step.out.shape[0] == 1:
             result = result._replace(index=result.index._replace(strides=(1, *result.index.strides[1:])))
         store = Store(result, cast(total, step.out.dtype))
         self.kernel = matmul.predicated(Kernel(extents, 3, (store,), step.origins), step.when)
-
-    @staticmethod
-    def _index(view: View, *axes: int) -> Index:
-        return view.index.substitute([Index.axis(axis, 4) for axis in axes], 4)
 
     def kernels(self) -> tuple[Kernel, ...]:
         return (self.kernel,)
@@ -74,12 +81,12 @@ class GroupedTemplate(Template):
 
     def render(self, kernels: tuple[Kernel, ...], fragments: Fragments) -> tuple[str, Grid]:
         (kernel,), scope, grouping = kernels, fragments.scope, self.step.grouping
-        groups, rows, columns, depth = self.sizes
+        groups, rows, columns, *loops, depth = self.sizes
         predicate, bound = fragments.predicate(kernel), ""
         scope.variables.update((symbol, symbol.name) for symbol in _VARIABLES)
         if grouping is Grouping.ROWS:
             bound = self._end(kernel, rows, fragments)
-            kernel = replace(kernel, sizes=(groups, _END, columns, _DEPTH))
+            kernel = replace(kernel, sizes=(groups, _END, columns, *loops, _DEPTH))
         elif grouping is Grouping.DEPTH:
             bound = self._end(kernel, depth, fragments)
             kernel = replace(kernel, sizes=(groups, rows, columns, _END))

@@ -17,6 +17,7 @@ from npu_inductor.codegen.triton.contractions.template import Constants, Grid, T
 from npu_inductor.codegen.triton.scope import TYPES
 from npu_inductor.ir import index
 from npu_inductor.ir import sizes as sz
+from npu_inductor.ir.buffers import View
 from npu_inductor.ir.contractions import IDENTITY, Matmul, Matmuls
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
@@ -71,6 +72,16 @@ class MatmulTemplate(Template):
         return text, grid
 
 
+def depth_axes(b: View, outer: int) -> tuple[list[sz.Size], list[Index], Index]:
+    """Gives the sizes of the inner axes after so many outer ones, the coordinates of `b` along k, and k itself."""
+    depths, rank = b.shape[1:-1], outer + b.rank - 2
+    # The tile's depth is the dim that is densest in `b`, of those that fill the smallest tile.
+    spacing = [sz.hint(stride) or math.inf for stride in b.index.strides[1:-1]]
+    inner = sorted(range(len(depths)), key=lambda axis: (min(sz.hint(depths[axis]), _LEAST), -spacing[axis]))
+    pieces = [Index.axis(outer + inner.index(axis), rank) for axis in range(len(depths))]
+    return [depths[axis] for axis in inner], pieces, index.split([depths]).mapping[0].substitute(pieces, rank)
+
+
 def product_kernel(parts: Sequence[Matmul], consumer: Kernel | None, when: Value | None) -> Kernel:
     """Returns the kernel that computes products of one matrix at the points where their consumer reads them."""
     first = parts[0]
@@ -81,19 +92,15 @@ def product_kernel(parts: Sequence[Matmul], consumer: Kernel | None, when: Value
     else:
         placed = place(consumer, parts)
     assert placed, "a consumer is spliced in only if it can be placed"
-    reader, depths = placed.kernel, first.b.shape[1:-1]
+    reader = placed.kernel
 
     tiled = (placed.rows, placed.columns)
     outer = [*(axis for axis in range(reader.rank) if axis not in tiled and reader.sizes[axis] != 1), *tiled]
-    # The tile's depth is the dim that is densest in `b`, of those that fill the smallest tile.
-    spacing = [sz.hint(stride) or math.inf for stride in first.b.index.strides[1:-1]]
-    inner = sorted(range(len(depths)), key=lambda axis: (min(sz.hint(depths[axis]), _LEAST), -spacing[axis]))
-    sizes = (*(1 if axis is None else reader.sizes[axis] for axis in outer), *(depths[axis] for axis in inner))
+    depths, pieces, depth = depth_axes(first.b, len(outer))
+    sizes = (*(1 if axis is None else reader.sizes[axis] for axis in outer), *depths)
     rank, (m, n, k) = len(sizes), (len(outer) - 2, len(outer) - 1, len(sizes) - 1)
     mapping = [Index.axis(outer.index(axis) if axis in outer else -1, rank) for axis in range(reader.rank)]
     batch, row, column = (coordinate.substitute(mapping, rank) for coordinate in placed.coordinates)
-    pieces = [Index.axis(len(outer) + inner.index(axis), rank) for axis in range(len(depths))]
-    depth = index.split([depths]).mapping[0].substitute(pieces, rank)
 
     def spanned(value: Value, dims: tuple[int, int]) -> Value:
         return Load(spanning(value.access, sizes, dims)) if isinstance(value, Load) else value
