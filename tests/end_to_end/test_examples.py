@@ -23,6 +23,7 @@ PAGES = [
     "docs/estimate.md",
 ]
 PAGES += ["docs/custom-ops.md", "docs/flex-attention.md"]
+PAGES += [pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in ("language-models", "quantisation")]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
 MARKS = {"generation_loop.py": pytest.mark.slow}

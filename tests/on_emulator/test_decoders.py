@@ -43,9 +43,9 @@ def assert_a_token_is_one_replay(model, dynamic, batch=1):
     wanted = [model(token, cache=cache).logits for token in tokens]
 
     cache = filled_cache(model.to("npu"), prompt)
-    # Fused attention reads only the blocks that are filled, so what lies far behind them cannot reach the logits.
+    # Fused attention reads only the positions that are filled, so what lies behind them cannot reach the logits.
     for layer in cache.layers if model.config._attn_implementation == "sdpa" else ():
-        layer.keys[:, :, ROOM // 2 :] = layer.values[:, :, ROOM // 2 :] = torch.nan
+        layer.keys[:, :, PROMPT:] = layer.values[:, :, PROMPT:] = torch.nan
     compiled = torch.compile(model, backend="npu_inductor", fullgraph=True, dynamic=dynamic)
     with npu_inductor.record() as report:
         for token, logits in zip(tokens, wanted):

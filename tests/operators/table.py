@@ -34,6 +34,7 @@ takes its jobs in random order, so a row with fewer than all entries is a random
 | `_grouped_mm` | Rows past the last offset are zero. Offsets that decrease or pass the end raise. |
 | `histc` | Eager for 16-bit floats. |
 | `bincount` | The host reads the size, unless you slice to `minlength` or `torch._check` that it is that. |
+| `repeat_interleave` by a tensor | Compiled if `output_size` is given. |
 | `logcumsumexp` | Compiled if the scanned dim has a fixed size. |
 | `addmm`, `baddbmm`, `addmv` | A library call if `alpha` is 0 or a factor is dynamic, so NaN shows as in eager. |
 | `one_hot`, `max_pool1d`, 1-d nearest upsampling | Traced as other ops: for a permuted input, strides may differ. |
