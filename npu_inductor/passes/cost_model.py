@@ -206,8 +206,7 @@ def _bundled(kernels: Region, work: Sequence[Work]) -> list[Work]:
 def _generated(step: Step) -> tuple[int, int]:
     """Estimates the bytes that a kernel or a routine moves, and the flops of its products."""
     if isinstance(step, Contraction):
-        views = [view for view in leaves((step.operands, step.results)) if isinstance(view, View)]
-        return sum(extent.bytes for extent in _extents(views)), step.flops
+        return step.bytes_moved, step.flops
     kernel = step.forms[0][1] if step.forms else step
     assert isinstance(kernel, Kernel)
     moved = 0

@@ -157,6 +157,7 @@ class Extent(NamedTuple):
 
 _LOOKUPS = ("embedding", "index", "index_select", "gather", "take")
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "matmul": 0, "linear": 0, "_int_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+_GROUPED = ("_grouped_mm", "grouped_mm_fallback")
 
 
 def op_work(op: str, reads: Sequence[Extent], writes: Sequence[Extent]) -> Work:
@@ -166,6 +167,9 @@ def op_work(op: str, reads: Sequence[Extent], writes: Sequence[Extent]) -> Work:
     read = [extent.bytes for extent in reads]
     if name in _LOOKUPS and read:
         read[0] = min(read[0], written)
+    elif name in _GROUPED and [len(extent.shape) for extent in reads[:2]] == [2, 3]:
+        rows, matrices = reads[0].shape[0], reads[1].shape[0]
+        read[1] = read[1] * min(rows, matrices) // max(matrices, 1)  # a matrix that has no rows is not read
     elif name.endswith("_like") or name.startswith("new_"):
         read = []
     return Work(Kind.OP, written + sum(read), _flops(name, reads, writes) if len(reads) > 1 and writes else 0)
@@ -175,6 +179,8 @@ def _flops(name: str, reads: Sequence[Extent], writes: Sequence[Extent]) -> int:
     first, result = math.prod(reads[0].shape), math.prod(writes[0].shape)
     if name in _PRODUCTS:
         return 2 * result * math.prod(reads[_PRODUCTS[name]].shape[-1:])
+    if name in _GROUPED:
+        return 2 * first * reads[1].shape[-1]
     if name == "convolution":
         return 2 * result * math.prod(reads[1].shape[1:])
     if name == "convolution_backward" and len(reads) > 2:

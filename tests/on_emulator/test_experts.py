@@ -59,6 +59,22 @@ def test_other_models(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+@torch.no_grad()
+def test_a_token_moves_only_the_chosen_experts(name):
+    sizes = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 1024, "moe_intermediate_size": 512}
+    config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().npu()
+    cache, token = transformers.StaticCache(config, max_cache_len=512), torch.zeros(1, 1, dtype=torch.long).npu()
+    cache.early_initialization(1, 2, 128, model.dtype, model.device)
+    report = npu_inductor.explain(model, token, cache=cache, options={"dry_run": True})
+    weights = (each[: config.num_experts_per_tok] if each.ndim == 3 else each for each in model.parameters())
+    needed = sum(tensor.nbytes for tensor in (*weights, cache.layers[0].keys, cache.layers[0].values))
+    assert report.estimate.compiled.bytes <= 1.1 * needed
+    assert needed <= report.estimate.eager.bytes <= 2 * needed
+
+
+@pytest.mark.slow
 def test_experts_that_are_gathered():
     decode("qwen3_moe", experts_implementation="batched_mm")
 

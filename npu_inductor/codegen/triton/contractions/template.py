@@ -89,6 +89,10 @@ class Templated(Contraction):
         return self.source.flops
 
     @property
+    def bytes_moved(self) -> int:
+        return self.source.bytes_moved
+
+    @property
     def reads(self) -> Resources:
         return self.source.reads
 
