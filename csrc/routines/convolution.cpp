@@ -11,10 +11,6 @@ struct Pixel {
   Pixel(i64 index, i64 height, i64 width)
       : image(index / width / height), row(index / width % height), column(index % width) {}
 
-  void advance(i64 height, i64 width) {
-    if (++column == width) next_row(height);
-  }
-
   void next_row(i64 height) {
     column = 0;
     if (++row == height) row = 0, ++image;
@@ -123,58 +119,74 @@ inline void convolve_directly(Context& ctx, const Convolution& p) {
 
 constexpr int kPixels = 8;  // that a depthwise pass sums together
 
-// sources[tap * kPixels + i] is the input of pixel i at that tap. Sums one vector of channels, from c on.
-template <class... Tail>
-NPU_INLINE void sum_taps(const f32* const* sources, const f32* weights, i64 taps, i64 c, f32* to, i64 ld,
-                         Tail... tail) {
+// Sums one vector of channels, from c on, for kPixels neighbours in an output row. It takes a row of the kernel `Taps`
+// at a time, and loads each input once for all of those. With one tap, any stride and dilation will do.
+template <int Taps, int Stride, class Lanes>
+NPU_INLINE void sum_taps(const Convolution& p, const Pixel& pixel, i64 c, f32* to, i64 ld, Lanes lanes) {
   Floats sums[kPixels];
   NPU_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = Floats{};
-  weights += (c & -kStrip) * packed_rows(taps) + (c & (kStrip - 1));
-  for (i64 tap = 0; tap < taps; ++tap, sources += kPixels, weights += kStrip) {
-    const Floats weight = load(weights);
-    NPU_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = multiply_add(load(sources[i] + c, tail...), weight, sums[i]);
+  const f32* weights = p.weight + (c & -kStrip) * packed_rows(p.kernel_h * p.kernel_w) + (c & (kStrip - 1));
+  const i64 apart = Taps == 1 ? p.stride_w : 1, step = apart * p.input_w, left = pixel.column * p.stride_w - p.pad_w;
+  const u64 width = p.width;
+  for (i64 down = 0, y = pixel.row * p.stride_h - p.pad_h; down < p.kernel_h; ++down, y += p.dilation_h) {
+    if (u64(y) >= u64(p.height)) continue;
+    for (i64 across = 0; across < p.kernel_w; across += Taps) {
+      Floats taps[Taps];
+      NPU_UNROLL for (int t = 0; t < Taps; ++t) taps[t] = load(weights + (down * p.kernel_w + across + t) * kStrip);
+      i64 x = left + across * p.dilation_w;
+      const f32* at = p.input + pixel.image * p.input_image + y * p.input_h + x * p.input_w + c;
+      _Pragma("GCC unroll 32") for (int j = 0; j < (kPixels - 1) * Stride + Taps; ++j, x += apart, at += step) {
+        asm("" : "+r"(at), "+r"(x));  // or each input gets an address of its own, more than there are registers
+        if (__builtin_expect(u64(x) >= width, 0)) continue;
+        const Floats input = load(at, lanes);
+        NPU_UNROLL for (int t = 0; t < Taps; ++t) {
+          const int i = (j - t) / Stride;
+          if (j >= t && (j - t) % Stride == 0 && i < kPixels) sums[i] = multiply_add(input, taps[t], sums[i]);
+        }
+      }
+    }
   }
   NPU_UNROLL for (int i = 0; i < kPixels; ++i) store(to + i * ld, sums[i]);
 }
 
-// Points one column of `sources` at a pixel's inputs, and at `zeros` for padding.
-NPU_INLINE void locate_taps(const Convolution& p, const Pixel& pixel, const f32* zeros, const f32** sources) {
-  const i64 left = pixel.column * p.stride_w - p.pad_w, step = p.dilation_w * p.input_w;
-  for (i64 i = 0, y = pixel.row * p.stride_h - p.pad_h; i < p.kernel_h; ++i, y += p.dilation_h) {
-    const f32* at = p.input + pixel.image * p.input_image + y * p.input_h + left * p.input_w;
-    const u64 width = u64(y) < u64(p.height) ? p.width : 0;
-    for (i64 j = 0, x = left; j < p.kernel_w; ++j, x += p.dilation_w, at += step, sources += kPixels) {
-      *sources = u64(x) < width ? at : zeros;
-    }
+// Sums the channels [c0, c1) of at least `count` pixels of a row, into a tile.
+template <int Taps, int Stride>
+NPU_OUTLINE void sum_pixels(const Convolution p, Pixel pixel, i64 count, i64 c0, i64 c1, f32* tile, i64 ld) {
+  for (; count > 0; count -= kPixels, pixel.column += kPixels, tile += kPixels * ld) {
+    i64 c = c0;
+    for (; c + W <= c1; c += W) sum_taps<Taps, Stride>(p, pixel, c, tile + c - c0, ld, Whole{});
+    if (c < c1) sum_taps<Taps, Stride>(p, pixel, c, tile + c - c0, ld, Tail{int(c1 - c)});
   }
 }
 
-inline void convolve_depthwise(Context& ctx, const Convolution& problem) {
-  const Sink sink = sink_of(problem);
-  const i64 taps = problem.kernel_h * problem.kernel_w, ld = spread_out(sink.n);
-  const i64 rows = kPixels * most(1, 256 / ld);
-  parallel(ctx, ceil_div(sink.m, rows), threads_for(ctx, 4.0 * sink.m * sink.n * taps), [&](i64 begin, i64 end) {
-    const Convolution p = problem;
-    Scratch scratch(ctx, (rows + 1) * ld * 4 + taps * kPixels * sizeof(f32*));
+inline auto pixel_summer(const Convolution& p) {
+  const auto fits = [&](i64 taps, i64 stride) {
+    return p.dilation_w == 1 && p.stride_w == stride && p.kernel_w % taps == 0;
+  };
+  return fits(7, 1)   ? sum_pixels<7, 1>
+         : fits(5, 1) ? sum_pixels<5, 1>
+         : fits(3, 1) ? sum_pixels<3, 1>
+         : fits(3, 2) ? sum_pixels<3, 2>
+                      : sum_pixels<1, 1>;
+}
+
+// A block is some channels of a run of pixels in one output row.
+inline void convolve_depthwise(Context& ctx, const Convolution& p) {
+  const Sink sink = sink_of(p);
+  const auto sum = pixel_summer(p);
+  const i64 channels = even_part(sink.n, 256, kStrip), ld = spread_out(channels), across = ceil_div(sink.n, channels);
+  const i64 pixels = even_part(p.out_width, kPixels * (288 / ld), kPixels), runs = ceil_div(p.out_width, pixels);
+  const i64 threads = threads_for(ctx, 4.0 * sink.m * sink.n * p.kernel_h * p.kernel_w);
+  parallel(ctx, p.images * p.out_height * runs * across, threads, [&](i64 begin, i64 end) {
+    Scratch scratch(ctx, pixels * ld * 4);
     if (!scratch.data) return;
     f32* const tile = reinterpret_cast<f32*>(scratch.data);
-    f32* const zeros = tile + rows * ld;
-    const f32** const sources = reinterpret_cast<const f32**>(zeros + ld);
-    zero_run(zeros, ld);
-    Pixel pixel(begin * rows, p.out_height, p.out_width);
-    for (i64 m0 = begin * rows; m0 < end * rows; m0 += rows) {
-      const i64 m1 = least(sink.m, m0 + rows);
-      for (i64 m = m0; m < m1; m += kPixels) {
-        for (i64 i = 0; i < kPixels; ++i) {
-          locate_taps(p, pixel, zeros, sources + i);
-          if (m + i + 1 < sink.m) pixel.advance(p.out_height, p.out_width);  // spare places repeat the last pixel
-        }
-        f32* const to = tile + (m - m0) * ld;
-        i64 c = 0;
-        for (; c + W <= sink.n; c += W) sum_taps(sources, p.weight, taps, c, to + c, ld);
-        if (c < sink.n) sum_taps(sources, p.weight, taps, c, to + c, ld, sink.n - c);
-      }
-      sink(0, m0, m1, 0, sink.n, tile, ld);
+    for (i64 index = begin; index < end; ++index) {
+      const i64 c0 = index % across * channels, c1 = least(c0 + channels, sink.n);
+      const i64 column = index / across % runs * pixels, count = least(pixels, p.out_width - column);
+      const i64 m = index / across / runs * p.out_width + column;
+      sum(p, Pixel(m, p.out_height, p.out_width), count, c0, c1, tile, ld);
+      sink(0, m, m + count, c0, c1, tile, ld);
     }
   });
 }

@@ -12,6 +12,7 @@ from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Origin, Region, Resource, Step
 from npu_inductor.ir.values import Value
 from npu_inductor.passes import Context
+from npu_inductor.passes.extents import ample
 from npu_inductor.passes.fusion.align_loops import align
 from npu_inductor.targets.base import Target
 
@@ -121,8 +122,11 @@ def _over_product(kernel: Kernel, producer: Product) -> Kernel | None:
     epilogue = aligned[1]
     (load,) = (load for load in epilogue.loads if load.access.buffer is product.buffer)
     in_order = load.access.index == Index(sizes.contiguous_strides(epilogue.sizes))
-    return (
-        epilogue
-        if in_order and epilogue.sizes[-1] == columns and sizes.product(epilogue.sizes) == product.numel
-        else None
-    )
+    is_whole = epilogue.sizes[-1] == columns and sizes.product(epilogue.sizes) == product.numel
+    return epilogue if in_order and is_whole and not _transposes(epilogue) else None
+
+
+def _transposes(epilogue: Kernel) -> bool:
+    """Tells whether it would store element by element, which costs more than a transpose in a pass of its own."""
+    strides = [store.access.index.strides for store in epilogue.stores]
+    return ample(epilogue.sizes[-1]) >= 8 and any(each[-1] != 1 and 1 in each for each in strides)
