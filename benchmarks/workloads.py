@@ -214,6 +214,39 @@ def segment_mean(segments: int, rows: int, width: int) -> Case:
     return Case(pool, (randn(rows, width), torch.randint(segments, (rows,)).sort().values))
 
 
+def _images(shape: tuple[int, ...], channels_last: bool) -> torch.Tensor:
+    return randn(shape).contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def _depthwise(channels_last: bool, *size: int) -> Case:
+    *shape, window, stride = size
+    layer = nn.Conv2d(shape[1], shape[1], window, stride, window // 2, groups=shape[1])
+    return Case(layer.eval(), (_images(tuple(shape), channels_last),))
+
+
+def _on_images(function: Callable[[Tensor], Tensor], channels_last: bool, *shape: int) -> Case:
+    return Case(function, (_images(shape, channels_last),))
+
+
+_IMAGES = (4, 3, 256, 256), (2, 64, 61, 67)
+# Ops that have nothing to fuse with, against eager's own kernel for each.
+_IMAGE_OPS: dict[str, tuple[Maker, tuple[tuple[int, ...], ...]]] = {
+    "depthwise": (_depthwise, ((4, 144, 56, 56, 3, 2), (8, 576, 14, 14, 3, 1), (2, 96, 56, 56, 7, 1))),
+    "reflection_pad": (functools.partial(_on_images, lambda x: F.pad(x, (3, 3, 3, 3), "reflect")), _IMAGES),
+    "nearest": (functools.partial(_on_images, lambda x: F.interpolate(x, scale_factor=2)), _IMAGES),
+    "bilinear": (functools.partial(_on_images, lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")), _IMAGES),
+}
+for _name, (_make, _sizes) in _IMAGE_OPS.items():
+    for _suffix in ("", "_channels_last"):
+        _maker = functools.partial(_make, bool(_suffix))
+        WORKLOADS.extend(Workload("single", _name + _suffix, size, _maker) for size in _sizes)
+
+
+@workload("single", (400003, 3), (200000, 8), (50000, 40))
+def column_sum(rows: int, columns: int) -> Case:
+    return Case(lambda x: x.sum(0), (randn(rows, columns),), tolerance=1e-3)
+
+
 def _pretrained(name: str, batch: int, length: int) -> Case:
     return Case(models.load(name), models.inputs(name, batch, length), tolerance=1e-3)
 
