@@ -111,13 +111,40 @@ NPU_INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 NPU_INLINE i64 vectors(i64 elements) { return (elements + W - 1) / W; }
 
 // A reduction that is split over threads keeps this many partial results at most.
-constexpr int kMaxShares = 64;
+constexpr int kMaxShares = 128;
+// The most rows that take each sweep together.
+constexpr int kMaxGroup = 8;
 
-// Starts to fetch a row that is needed soon. The processor finds the rest of a long one by itself.
-template <class S> NPU_INLINE void prefetch_row(const S* p, i64 length) {
+// Steps a coordinate, and tells whether the next one up must step too.
+NPU_INLINE bool wraps(i64& coordinate, i64 size) {
+  if (++coordinate < size) return false;
+  coordinate = 0;
+  return true;
+}
+
+// Calls step(row) for the eight rows from `top` on, or for those before `stop`.
+template <bool Unrolled, class Step> NPU_INLINE void eight_rows(i64 top, i64 stop, Step step) {
+  if (Unrolled && top + 8 <= stop) {
+    NPU_UNROLL for (int k = 0; k < 8; ++k) step(top + k);
+  } else {
+    for (i64 row = top; row < least(top + 8, stop); ++row) step(row);
+  }
+}
+
+// Starts to fetch a line into the second cache, which can await more of them at once than the first.
+NPU_INLINE void prefetch_far(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+// Starts to fetch a row that is needed soon, of a tensor of so many bytes. The processor finds the rest of a long one.
+template <class S> NPU_INLINE void prefetch_row(const S* p, i64 length, i64 tensor_bytes) {
+  const char* const row = reinterpret_cast<const char*>(p);
   const i64 bytes = least(length * i64(sizeof(S)), 512);
-  for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch(reinterpret_cast<const char*>(p) + offset);
-  __builtin_prefetch(reinterpret_cast<const char*>(p) + bytes - 1);
+  if (tensor_bytes > 8 << 20) {
+    for (i64 offset = 0; offset < bytes; offset += 64) prefetch_far(row + offset);
+    prefetch_far(row + bytes - 1);
+  } else {
+    for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch(row + offset);
+    __builtin_prefetch(row + bytes - 1);
+  }
 }
 
 // An `Epilogue` or a `ScoreMod` that calls the lambda that is its closure.

@@ -220,6 +220,60 @@ template <class S> NPU_INLINE void store(S* p, Vec<Value<S>> v, int n) {
   __builtin_constant_p(n) && n == W ? store(p, v) : store(p, v, first_lanes(n));
 }
 
+// A gather that was prepared once for many rows. Every lane names an element that one of the wanted lanes names.
+struct Shuffle {
+  Vec<i32> places;        // from `first`
+  Vec<bool> low, high;    // which of the two vectors' worth of elements from `first` on lie among those wanted
+  i64 first, span;
+  simd::Lanes<i64> offsets;
+};
+
+// At least one lane must be on.
+inline __attribute__((noinline)) Shuffle shuffle_of(const Vec<i64>& wanted, const Vec<bool>& m) {
+  const Vec<i64> offsets = op_where(m, wanted, splat(lane(wanted, __builtin_ctz(lane_bits(m)))));
+  const i64 first = fold_minimum(offsets), span = fold_maximum(offsets) - first + 1;
+  const int low = span < W ? span : W, high = span < 2 * W ? span - low : W;
+  return {op_cast<i32>(op_sub(offsets, splat(first))), first_lanes(low), first_lanes(high), first, span,
+          simd::bits_as<simd::Lanes<i64>>(offsets)};
+}
+
+namespace simd {
+
+template <class S, int... I> NPU_INLINE auto load_listed(const S* p, const i64* offsets, Indices<I...>) {
+  typedef Element<S> E;
+  if constexpr (sizeof(S) >= 4) return Reg<S>{p[offsets[I]]...};
+  else return Packed<E>{read<E>(p + offsets[I])...};
+}
+
+#ifdef NPU_AVX
+// Lane i becomes lane places[i] % W.
+template <class T> NPU_INLINE Vec<T> permute(Vec<T> v, Vec<i32> places) {
+  Vec<T> out;
+  asm("vpermps %2, %1, %0" : "=v"(out.reg) : "v"(places.reg), "v"(v.reg));
+  return out;
+}
+#endif
+
+}  // namespace simd
+
+template <class S> NPU_INLINE Vec<Value<S>> gather(const S* p, const Shuffle& s) {
+  using namespace simd;
+#ifdef NPU_AVX
+  if constexpr (maskable<S> && sizeof(Value<S>) == 4) {
+    if (__builtin_expect(s.span <= 2 * W, 1)) {
+      const Vec<Value<S>> low = permute(load(p + s.first, s.low), s.places);
+      if (__builtin_expect(s.span <= W, 1)) return low;
+      return op_where(op_lt(s.places, splat(W)), low, permute(load(p + s.first + W, s.high), s.places));
+    }
+  }
+#endif
+  const i64* offsets = s.offsets.at;
+  if constexpr (sizeof(S) == 8)
+    return {load_listed(p, offsets, UpTo<W / 2>()), load_listed(p, offsets + W / 2, UpTo<W / 2>())};
+  else if constexpr (sizeof(S) == 4) return {load_listed(p, offsets, UpTo<W>())};
+  else return decode<S>(load_listed(p, offsets, UpTo<W>()));
+}
+
 namespace simd {
 
 // One round of a transposition: shuffles each row with the one Distance below it.

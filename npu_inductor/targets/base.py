@@ -55,6 +55,7 @@ class Target:
     float_indices: bool = True
     # Tiles move by DMA, which takes a box of memory: a mask must be a range on each axis, and a gather whole rows.
     has_dma: bool = False
+    shuffles_lanes: bool = False  # a gather from nearby places, the same in every row, costs little more than a load
     sorts_integers: bool = True  # whether the library sorts them on the same cores as floats
 
     def fused_attention(self) -> FusedAttention | None:

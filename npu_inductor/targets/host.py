@@ -29,6 +29,7 @@ def describe() -> HostTarget:
         launch_bound=False,
         has_device_graphs=False,
         has_routines=True,
+        shuffles_lanes=True,
         has_bf16_tiles=tiles,
         isa=isa,
     )

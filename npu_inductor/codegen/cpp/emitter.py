@@ -23,7 +23,17 @@ from npu_inductor.runtime.host import toolchain
 from npu_inductor.targets.base import Target
 from npu_inductor.targets.host import HostTarget
 
-HEADERS = ("runtime.h", "threads.h", "simd.h", "simd_ops.h", "simd_memory.h", "vecmath.h", "dense.h", "loops.h")
+HEADERS = (
+    "runtime.h",
+    "threads.h",
+    "simd.h",
+    "simd_ops.h",
+    "simd_memory.h",
+    "vecmath.h",
+    "dense.h",
+    "loops.h",
+    "scatter.h",
+)
 # Kernels go into translation units of about this many characters, which build in parallel.
 _UNIT_SIZE = 12_000
 

@@ -44,12 +44,14 @@ class Body(NamedTuple):
 
 
 class OuterLoops(NamedTuple):
-    """Describes a kernel's outer loops. Threads share the flattened `rows`, or the `last` axis in whole vectors."""
+    """Describes a kernel's outer loops. Threads share units: the flattened rows, or vectors of their `last` axis."""
 
     rows: str
-    coordinates: list[str]
+    coordinates: list[str]  # declarators of the axes' variables, from `row`
+    advance: list[str]  # what takes those to the next row
     last: AxisLoop | None
-    share_last: Condition
+    share_last: bool
+    units: str
     threads: str | None
     trips: str | None  # of a recurrence
     empty: str  # holds when there is nothing to do

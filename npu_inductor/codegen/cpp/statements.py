@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,13 @@ from npu_inductor.ir.scalar_ops import I64, identity
 from npu_inductor.ir.values import Access, Checked, Const, Fault, Load, Op, Position, Reduce, Scan, Value
 
 
+class LanePlaces(NamedTuple):
+    """Holds the terms of a gather's address that differ by lane."""
+
+    stride: sizes.Size
+    gathers: tuple[tuple[Value, sizes.Size], ...]
+
+
 class Statements:
     """Writes statements, and collects the parameters that they use.
 
@@ -23,16 +31,22 @@ class Statements:
     """
 
     def __init__(self, kernel: Kernel, vector_axis: int | None, fault_code: Callable[[Fault], int]) -> None:
-        self.kernel, self.vector_axis, self.fault_code = kernel, vector_axis, fault_code
+        self.kernel, self.fault_code = kernel, fault_code
         self.size = Scalars("n")
         self.written = kernel.writes
         self.pointers: dict[tuple[Buffer, torch.dtype], str] = {}
         self.faults: dict[Fault, str] = {}
         # The schedule's own expressions for some values, given the position on the vector axis.
         self.provided: dict[Value, Callable[[str], str]] = {}
+        self.shuffles: dict[LanePlaces, Callable[[str], str]] = {}  # likewise, for gathers that it has prepared
         self.non_temporal: set[Access] = set()
         self.symbols = {value: f"v{k}" for k, value in enumerate(v for v in kernel.values if not isinstance(v, Const))}
         self._unrolled: set[Value] = set()
+        self.vectorize(vector_axis)
+
+    def vectorize(self, vector_axis: int | None) -> None:
+        """Sets the vector axis of the statements that are written from now on."""
+        kernel, self.vector_axis = self.kernel, vector_axis
         self.vectors: set[Value] = set()
         for value in kernel.values:
             if isinstance(value, Reduce | Scan):
@@ -66,12 +80,15 @@ class Statements:
 
     def coordinates(self, axes: Sequence[int]) -> list[str]:
         """Defines the variables of these axes from their flat index, `row`."""
+        return [f"i64 {declarator};" for declarator in self.unflattened(axes)]
+
+    def unflattened(self, axes: Sequence[int]) -> list[str]:
         extents = [self.kernel.sizes[axis] for axis in axes]
-        lines: list[str] = []
+        declarators: list[str] = []
         for axis, size, step in zip(axes, extents, sizes.contiguous_strides(extents)):
             value = "row" if step == 1 else f"row / {self.size(step)}"
-            lines.append(f"i64 i{axis} = {value} % {self.size(size)};" if lines else f"i64 i{axis} = {value};")
-        return lines
+            declarators.append(f"i{axis} = {value} % {self.size(size)}" if declarators else f"i{axis} = {value}")
+        return declarators
 
     def define(self, values: Iterable[Value]) -> list[str]:
         form = "NPU_LET({}, {});" if self._unrolled else "auto {} = {};"
@@ -112,6 +129,20 @@ class Statements:
         offset = self.index(access.index, scalar)
         return pointer if offset == "0" else f"{pointer} + ({offset})"
 
+    def lane_places(self, access: Access) -> LanePlaces | None:
+        by_lane = tuple((value, step) for value, step in access.gathers if value in self.vectors)
+        if self.vector_axis is None or not by_lane:
+            return None
+        return LanePlaces(access.index.strides[self.vector_axis], by_lane)
+
+    def offsets(self, places: LanePlaces) -> str:
+        """Writes each lane's distance from `address`."""
+        terms = [] if places.stride == 0 else [f"iota<i64>(0, {self.size(places.stride)})"]
+        for value, step in places.gathers:
+            term = self.name(value) if value.dtype == I64 else f"op_cast<i64>({self.name(value)})"
+            terms.append(term if step == 1 else f"op_mul({term}, splat(i64({self.size(step)})))")
+        return functools.reduce("op_add({}, {})".format, terms)
+
     def parameters(self) -> list[Declarator]:
         pointers = [
             Declarator(f"{'' if buffer in self.written else 'const '}{STORAGE_TYPES[dtype]}* __restrict", name)
@@ -136,13 +167,10 @@ class Statements:
         if not vector or self.vector_axis is None:
             return f"get({address})" if access.mask is None else f"get_if({self.name(access.mask)}, {address})"
         stride = access.index.strides[self.vector_axis]
-        if by_lane := [(value, step) for value, step in access.gathers if value in self.vectors]:
-            terms = [] if stride == 0 else [f"iota<i64>(0, {self.size(stride)})"]
-            for value, step in by_lane:
-                term = self.name(value) if value.dtype == I64 else f"op_cast<i64>({self.name(value)})"
-                terms.append(term if step == 1 else f"op_mul({term}, splat(i64({self.size(step)})))")
-            offsets = functools.reduce("op_add({}, {})".format, terms)
-            return f"gather({address}, {offsets}, {self._mask(access)})"
+        if places := self.lane_places(access):
+            if places in self.shuffles and access.mask is None:
+                return f"gather({address}, {self.shuffles[places](self.variable(self.vector_axis))})"
+            return f"gather({address}, {self.offsets(places)}, {self._mask(access)})"
         if stride == 1:
             return f"load({address}, {'lanes' if access.mask is None else self._mask(access)})"
         return f"load_strided({address}, {self.size(stride)}, {self._mask(access)})"

@@ -1,16 +1,21 @@
-"""Lowers rolls, and padding by reflection or replication, as a few strided blocks of the operand, with no gathers."""
+"""Lowers rolls, and padding by reflection or replication, as a few strided blocks of the operand.
+
+Only a target that shuffles lanes cheaply gathers a padded image instead, in one pass.
+"""
 
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from npu_inductor.frontend.lower.builder import Builder
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.frontend.lowerings.toolkit import flattened
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.scalar_ops import STORAGE
+from npu_inductor.ir.scalar_ops import I64, STORAGE
 from npu_inductor.ir.sizes import Size, apply, known_le, normal
+from npu_inductor.ir.values import Const, op
 
 
 class _Run(NamedTuple):
@@ -75,8 +80,23 @@ def _clipped(run: _Run, size: Size) -> _Run:
 
 def _pad(reflects: bool, b: Builder, x: View, padding: Sequence[Size]) -> View:
     out = b.result()
+    if b.target.shuffles_lanes and len(padding) > 2:
+        return _gather_padded(reflects, b, out, x, padding)
     for block, source in _blocks(out, x, _border_runs(reflects, x, padding)):
         b.copy(block, source)
+    return out
+
+
+def _gather_padded(reflects: bool, b: Builder, out: View, x: View, padding: Sequence[Size]) -> View:
+    with b.loop(out.shape) as at:
+        gathers = []
+        for pair, before in enumerate(padding[::2]):
+            dim = x.rank - 1 - pair
+            place, last = at.position((dim, 1), offset=-before), Const(x.shape[dim] - 1, I64)
+            source = last - abs(last - abs(place)) if reflects else op("minimum", op("maximum", place, 0), last)
+            gathers.append((source, x.strides[dim]))
+        strides = (*x.strides[: -len(gathers)], *[0] * len(gathers))
+        at.store(out, at.load(replace(x, shape=out.shape, strides=strides), gathers))
     return out
 
 

@@ -12,7 +12,7 @@ from npu_inductor.ir.buffers import Buffer
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
 from npu_inductor.ir.steps import Region, Resource
-from npu_inductor.ir.values import Load, cast
+from npu_inductor.ir.values import Load, cast, walk
 from npu_inductor.passes import Context
 from npu_inductor.passes.extents import ample
 from npu_inductor.passes.fusion.merge import is_legal
@@ -85,8 +85,18 @@ def pays(producer: Kernel, demand: int, stays_stored: bool) -> bool:
 def _pull(reader: Kernel, offered: dict[Resource, Kernel], target: Target) -> Kernel:
     for buffer in dict.fromkeys(load.access.buffer for load in reader.loads):
         if buffer in offered and (inlined := inline(offered[buffer], reader)) and is_legal(inlined, target):
-            reader = inlined
+            if not (target.shuffles_lanes and _shuffles(offered[buffer])) or _shuffles(inlined):
+                reader = inlined
     return reader
+
+
+def _shuffles(kernel: Kernel) -> bool:
+    """Tells whether a map resizes or pads along its rows. In a reduction or a transpose that would be a slow gather."""
+    last = {kernel.rank - 1}
+    places = [value for load in kernel.loads if kernel.axes_of[load] != last for value, _ in load.access.gathers]
+    along = [value for value in places if kernel.axes_of[value] == last]
+    is_computed = bool(along) and not any(isinstance(value, Load) for value in walk(along))
+    return is_computed and not (kernel.inner_axes or kernel.scatters)
 
 
 def _reads_all(reader: Kernel, load: Load, producer: Kernel) -> bool:

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.harness import check
 from torch import randint, randn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -62,6 +63,34 @@ def test_schedules_with_dynamic_sizes():
     extents = (209, 531, 999, 200_003), (14, 15, 3, 20)
     calls = [(randn(m, n), randn(m, n), randint(m, (k,)), randn(w)) for m, n, k, w in extents]
     check(everything, *calls[0], more=calls[1:], dynamic=True, rtol=1e-4, atol=2e-3)
+
+
+def resized(x, last, index):
+    """Gathers along rows that are near, within two vectors, and far apart, in each size of element."""
+    return {
+        "reflected": F.pad(x, (3, 20, 1, 2), "reflect"),
+        "replicated and cut": F.pad(x.half(), (-2, 5, 2, -1), "replicate"),
+        "repeated": F.interpolate(x[1:], scale_factor=3),
+        "up": F.interpolate(x, (31, 70), mode="bilinear"),
+        "down": F.interpolate(x.bfloat16(), (9, 23)),
+        "three channels last": (F.pad(last, (2, 2, 1, 1), "reflect"), F.interpolate(last, scale_factor=2)),
+        "picked": (x.double()[..., index], (x > 0)[..., index[1:]], x[..., index[2:]]),
+    }
+
+
+@pytest.mark.parametrize("isa", [name for name in ("avx512", "avx2", "sse2", "neon") if toolchain.can_run(name)])
+def test_gathers_along_rows(isa, monkeypatch):
+    monkeypatch.setenv("NPU_INDUCTOR_ISA", isa)
+    args = randn(2, 5, 17, 41), randn(2, 17, 19, 3).permute(0, 3, 1, 2), randint(-41, 41, (4500,))
+    (compiled,) = check(resized, *args).plans
+    assert all("shuffle_of(" in kernel.source for kernel in compiled.kernels if "gather(" in kernel.source)
+    assert sum("shuffle_of(" in kernel.source for kernel in compiled.kernels) >= 7
+
+
+def test_a_bad_index_in_a_table_raises():
+    fast = torch.compile(lambda x, index: x[:, index], backend="npu_inductor")
+    with pytest.raises(IndexError):
+        fast(randn(9, 40), torch.tensor([3] * 20 + [40]))
 
 
 def test_a_dynamic_kernel_does_not_depend_on_its_example():
@@ -134,3 +163,40 @@ def test_many_threads_stay_alive_through_loops_of_any_width():
         torch.set_num_threads(usual)
     torch.testing.assert_close(results[0], wanted)
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+def added(x, rows):
+    return x.new_zeros(3000, *x.shape[1:]).index_add(0, rows, x)
+
+
+@pytest.mark.parametrize(
+    "function, shapes, loops",
+    [
+        (lambda x: x.tanh() * x[0], [(20, 100_003)], 1),
+        (lambda x: x.t().contiguous(), [(24, 100_003)], 1),
+        (lambda x: x.softmax(1), [(5, 700_001)], 15),
+        (lambda x: x.var((0, 2)), [(2, 3, 400_001)], 3),
+        (lambda x: (x.sum(0), x.amax(0)), [(70_001, 35)], 1),
+        (lambda x: x.softmax(1), [(2, 30_001, 24)], 6),
+        (added, [(30_001, 67), (30_001,)], 2),
+        (added, [(1_100_003,), (1_100_003,)], 4),
+        (lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, groups=600), [(1, 28, 28, 600), (600, 1, 3, 3)], 1),
+    ],
+    ids=["map", "transpose", "rows", "batch", "columns", "column softmax", "scatter", "histogram", "depthwise"],
+)
+def test_work_divides_among_many_threads(function, shapes, loops, forks, monkeypatch):
+    args = [randn(shape) for shape in shapes]
+    if function is added:
+        args[1] = randint(3000, shapes[1])
+    wanted = function(*args)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    torch._dynamo.reset()
+    got = torch.compile(lambda *args: function(*args), backend="npu_inductor", dynamic=False)(*args)
+    # Updates keep their order, so a scatter rounds as eager does.
+    torch.testing.assert_close(got, wanted, **dict(rtol=0, atol=0) if function is added else dict(rtol=1e-4, atol=1e-3))
+    assert forks[-1] >= 64 * loops
+
+
+def test_a_scatter_too_large_for_the_caches_keeps_its_order():
+    args = torch.zeros(20_011, 160), randint(20_011, (50_000,)), randn(50_000, 160)
+    check(lambda x, rows, updates: x.index_add(0, rows, updates), *args, rtol=0, atol=0)

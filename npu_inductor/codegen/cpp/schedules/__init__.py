@@ -7,7 +7,7 @@ one little, and otherwise the generated code tests it.
 from collections.abc import Callable
 
 from npu_inductor.codegen.cpp.forms import Form
-from npu_inductor.codegen.cpp.schedules import pointwise, reductions
+from npu_inductor.codegen.cpp.schedules import gathers, pointwise, reductions
 from npu_inductor.codegen.cpp.schedules.nest import NestBuilder, vector_axis
 from npu_inductor.codegen.cpp.statements import Statements
 from npu_inductor.ir.kernel import Kernel
@@ -22,6 +22,7 @@ class Scheme:
     """
 
     def __init__(self, kernel: Kernel, lanes: int, fault_code: Callable[[Fault], int], loop: For | None = None) -> None:
+        kernel = gathers.with_short_rows_joined(kernel, lanes)
         self.text, self.lanes = Statements(kernel, vector_axis(kernel, lanes), fault_code), lanes
         self.trips = loop.count if loop else None
         if loop:
@@ -32,7 +33,7 @@ class Scheme:
         if kernel.scatters:
             return pointwise.scatter(builder)
         if not kernel.inner_axes:
-            return pointwise.pointwise(builder)
+            return gathers.column_gather(builder) or pointwise.pointwise(builder)
         if builder.axis is not None and builder.axis < kernel.outer:
             return reductions.columns(builder, builder.axis)
         return reductions.rows(builder)

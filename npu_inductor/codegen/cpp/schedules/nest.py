@@ -15,8 +15,8 @@ from npu_inductor.passes.extents import ample, within_bounds
 _GRAIN = 200_000
 # Points that a thread must have in each trip of a recurrence, so that few cache lines of the state are shared.
 _LEAST_STATE = 512
-# With fewer rows than this, threads share each row instead.
-FEW_ROWS = 16
+# Whole rows divide evenly enough among any machine's threads from this many on.
+_MANY_ROWS = 1024
 # A step with more arithmetic than this is a long chain. One far longer has work enough to overlap within itself.
 LIGHT, _HEAVIEST = 12, 200
 # Fewer points than this do not repay a longer build.
@@ -114,32 +114,44 @@ class NestBuilder:
         size = self.kernel.sizes[axis]
         return AxisLoop(f"i{axis}", "0", self.text.size(size), ragged=sizes.divide(size, self.lanes) is None)
 
-    def nest(self, rows: Sequence[int], last: int | None, non_temporal: bool = False) -> OuterLoops:
+    def nest(
+        self, rows: Sequence[int], last: int | None, non_temporal: bool = False, threaded: bool = True
+    ) -> OuterLoops:
         """Builds the outer loops. Call it before `body`, since it marks the stores that may be non-temporal."""
         kernel, text, count = self.kernel, self.text, self.points(rows)
-        share_last: Condition = last is not None
-        if last is not None and rows:
-            share_last = all_of(self.less(count, FEW_ROWS), self.less(count * self.lanes, kernel.sizes[last] + 1))
+        threads, units = self.outer_threads() if threaded else None, text.size(count)
+        share_last = False
+        if threads and last is not None and not sizes.known_le(_MANY_ROWS, count):
+            share_last = not sizes.known_le(kernel.sizes[last], self.lanes)
+            units = f"{units} * vectors({text.size(kernel.sizes[last])})" if share_last else units
+        carries = [f"wraps(i{axis}, {text.size(kernel.sizes[axis])})" for axis in reversed(rows[1:])]
         may_be_zero = [size for size in kernel.sizes[: kernel.outer] if not sizes.known_le(1, size)]
         return OuterLoops(
             rows=text.size(count),
-            coordinates=text.coordinates(rows),
+            coordinates=text.unflattened(rows),
+            advance=[" && ".join([*carries, f"++i{axis}"]) for axis in rows[:1]],
             last=None if last is None else self.loop(last),
             share_last=share_last,
-            threads=self.outer_threads(),
             trips=None if self.trips is None else text.size(self.trips),
+            units=units,
+            threads=threads,
             empty=" || ".join(f"{text.size(size)} <= 0" for size in may_be_zero),
             non_temporal=self._mark_non_temporal() if non_temporal else None,
         )
 
     def body(
-        self, values: Sequence[Value], axes: Collection[int], effects: Callable[[Statements], list[str]], slots: int = 1
+        self,
+        values: Sequence[Value],
+        axes: Collection[int],
+        effects: Callable[[Statements], list[str]],
+        slots: int = 1,
+        interleaves: bool = True,
     ) -> Body:
         """Builds an innermost loop of these values and then the effects. What is invariant along `axes` is hoisted."""
         kernel, text = self.kernel, self.text
         varying = {value for value in values if value in text.vectors or not kernel.axes_of[value].isdisjoint(axes)}
         hoisted = text.define(value for value in values if value not in varying)
-        interleaved = slots == 1 and self._interleaves(varying)
+        interleaved = interleaves and slots == 1 and self._interleaves(varying)
         step = text.interleaved(varying) if interleaved else text
         statements = step.define(value for value in values if value in varying)
         statements += [f"NPU_EACH {effect}" if interleaved else effect for effect in effects(step)]

@@ -7,8 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from npu_inductor.codegen.cpp.forms import AxisLoop, Body, Form, OuterLoops
-from npu_inductor.codegen.cpp.schedules.nest import FEW_ROWS, LIGHT, MANY_POINTS, NestBuilder, exceeds_l2
-from npu_inductor.ir.values import Load, walk
+from npu_inductor.codegen.cpp.schedules.nest import LIGHT, MANY_POINTS, NestBuilder, all_of, exceeds_l2
+from npu_inductor.ir.values import Access, Checked, Load, walk
+from npu_inductor.passes.extents import ample
+
+# With fewer independent rows than this, a scatter is shared out by destination.
+_FEW_ROWS = 16
+_MANY_UPDATES = 1 << 16  # of single elements, which repay that
+_SHORT_SIDE = 256
 
 
 @dataclass
@@ -23,6 +29,7 @@ class TransposedLoad(NamedTuple):
     type: str
     address: str
     stride: str
+    prefetched: bool
 
 
 @dataclass
@@ -31,6 +38,9 @@ class RegisterTranspose(Form):
     nest: OuterLoops
     tiles: list[TransposedLoad]
     body: Body
+    across: AxisLoop  # it and the vector axis are the two of a square. Threads share one of them.
+    along: AxisLoop
+    streams: list[str]  # addresses along the vector axis that are worth a prefetch
 
 
 @dataclass
@@ -41,12 +51,20 @@ class TiledTranspose(RegisterTranspose):
 
 
 @dataclass
-class ScatterRows(Pointwise):
+class ScatterRows(Form):
     template = "scatter_rows"
+    nest: OuterLoops
+    body: Body
+    threads: str
+    updates: str
+    coordinates: list[str]  # of an update, from `row`
     pick: list[str]  # computes `destination`, which is one of `destinations` rows
     destination: str
     destinations: str
-    prefetched: list[str]
+    row_bytes: str
+    locate: list[str]  # computes what the next field needs
+    prefetched: list[tuple[str, str]]  # each row of an update, and the bytes of its tensor
+    indices: list[str]  # where its scalars are
 
 
 def pointwise(builder: NestBuilder) -> Form:
@@ -68,11 +86,18 @@ def pointwise(builder: NestBuilder) -> Form:
 
     def transposed() -> Form:
         # Long runs pay once the tensors leave the last-level cache. Until then, a tile that stays in L1 does.
-        is_large = builder.less(8 << 20, builder.bytes_moved(loads[0].access))
+        # With a short side, a band of squares is one long run already.
+        sides = (builder.less(_SHORT_SIDE, kernel.sizes[k]) for k in (axis, across))
+        is_large = all_of(builder.less(8 << 20, builder.bytes_moved(loads[0].access)), *sides)
         form = partial(_transpose, builder, across, loads)
         return builder.either(is_large, partial(form, is_large=True), partial(form, is_large=False))
 
     return builder.either(builder.less(kernel.sizes[across], half), plain, transposed)
+
+
+def _is_far(access: Access) -> bool:
+    """Tells whether a tensor is unlikely to stay in a core's share of the last-level cache."""
+    return ample(access.buffer.span) * access.dtype.itemsize > 4 << 20
 
 
 def _transpose(builder: NestBuilder, across: int, loads: Sequence[Load], is_large: bool) -> Form:
@@ -86,15 +111,30 @@ def _transpose(builder: NestBuilder, across: int, loads: Sequence[Load], is_larg
 
     text.provided = {load: partial(element, number) for number, load in enumerate(loads)}
     tiles = [
-        TransposedLoad(text.vector_type(load), text.address(load.access), text.size(load.access.index.strides[axis]))
+        TransposedLoad(
+            text.vector_type(load),
+            text.address(load.access),
+            text.size(load.access.index.strides[axis]),
+            _is_far(load.access),
+        )
         for load in loads
     ]
     rows = [k for k in range(kernel.rank) if k not in (axis, across)]
-    nest, body = builder.nest(rows, across, non_temporal=not in_registers), builder.whole_body(across)
+    shared = axis if builder.extents[across] <= _SHORT_SIDE < builder.extents[axis] else across
+    nest, body = builder.nest(rows, shared, non_temporal=not in_registers), builder.whole_body(across)
+    loops = {k: builder.loop(k) for k in (across, axis)}
+    loops[shared] = loops[shared]._replace(start="first", stop="stop")
+    streams = [text.address(a) for a in kernel.accesses if a.is_plain and a.index.strides[axis] == 1 and _is_far(a)]
     if in_registers:
-        return RegisterTranspose(nest, tiles, body)
+        return RegisterTranspose(nest, tiles, body, loops[across], loops[axis], streams)
     height, width = (128, 256) if is_large else (16, 64)
-    return TiledTranspose(nest, tiles, body, height, width)
+    return TiledTranspose(nest, tiles, body, loops[across], loops[axis], streams, height, width)
+
+
+def _unchecked(access: Access) -> Access:
+    """Drops the checks of an address that is only prefetched."""
+    gathers = tuple((value.args[0] if isinstance(value, Checked) else value, step) for value, step in access.gathers)
+    return access._replace(gathers=gathers)
 
 
 def scatter(builder: NestBuilder) -> Form:
@@ -104,15 +144,31 @@ def scatter(builder: NestBuilder) -> Form:
     inner = [builder.loop(k) for k in sorted(kernel.inner_axes)]
     nest, body = builder.nest(rows, axis), builder.whole_body()
     whole_rows = inner and store.access.gathers and not store.access.index.axes & kernel.inner_axes
-    if axis is None or others or not whole_rows:
+    updates = builder.points(k for k in range(kernel.rank) if k != axis)
+    if others or not whole_rows or (axis is None and ample(updates) < _MANY_UPDATES):
         return Pointwise(nest, inner, body)
 
     def by_destination() -> Form:
         (row, stride), buffer = store.access.gathers[0], store.access.buffer
         count = next((size for size, step in zip(buffer.shape, buffer.strides) if step == stride and size != 1), 1)
-        contiguous = [a for a in kernel.accesses if a.index.strides[axis] == 1 and not text.vectors & set(a.args)]
-        prefetched = [text.address(access) for access in contiguous if exceeds_l2(access)]
-        return ScatterRows(nest, inner, body, text.define(walk([row])), text.name(row), text.size(count), prefetched)
+        along = [a for a in kernel.accesses if axis is not None and a.index.strides[axis] == 1]
+        large = [_unchecked(access) for access in along if not text.vectors & set(access.args) and exceeds_l2(access)]
+        threads = builder.threads() or "1"
+        return ScatterRows(
+            nest,
+            body._replace(slots=4) if kernel.cost <= 2 * LIGHT else body,
+            # Sorting a single element costs several times what updating it does.
+            f"ctx.threads <= 8 ? 1 : {threads}" if axis is None else threads,
+            text.size(updates),
+            text.coordinates([k for k in range(kernel.rank) if k != axis]),
+            text.define(walk([row])),
+            text.name(row),
+            text.size(count),
+            text.size(stride * store.access.dtype.itemsize) if axis is not None else "0",
+            text.define(walk(value for access in large for value, _ in access.gathers)),
+            [(text.address(access), text.size(access.buffer.span * access.dtype.itemsize)) for access in large],
+            [text.address(load.access) for load in kernel.loads if load not in text.vectors and load.access.is_plain],
+        )
 
-    few = builder.less(builder.points(rows), FEW_ROWS)
+    few = builder.less(builder.points(rows), _FEW_ROWS)
     return builder.either(few, by_destination, lambda: Pointwise(nest, inner, body))

@@ -6,14 +6,20 @@ from functools import partial
 from typing import NamedTuple
 
 from npu_inductor.codegen.cpp.forms import AxisLoop, Body, Condition, Form, OuterLoops
-from npu_inductor.codegen.cpp.schedules.nest import FEW_ROWS, LIGHT, NestBuilder, all_of, cost, exceeds_l2
+from npu_inductor.codegen.cpp.schedules.nest import LIGHT, MANY_POINTS, NestBuilder, all_of, cost, exceeds_l2
 from npu_inductor.codegen.cpp.statements import Statements
 from npu_inductor.ir import sizes, sweeps
 from npu_inductor.ir.scalar_ops import F32
 from npu_inductor.ir.values import Load, Reduce, Scan, Value
+from npu_inductor.passes.extents import ample
 
 # An fp32 accumulator takes this many terms at most; longer sums are kept in fp64.
 _SHORT_SUM = 128
+_MOST_SHARES = 128  # kMaxShares
+# Rows of up to this many elements are swept in groups of this many rows, at most kMaxGroup.
+_SHORT_ROW, _GROUP = 256, 8
+_FEW_VALUES = 24  # a kernel with no more repays a second form, for when its dynamic rows are very short
+_TALL = 256  # rows from which threads do best to split a matrix of narrow columns
 
 
 class Accumulator(NamedTuple):
@@ -31,6 +37,7 @@ class SweepCode(NamedTuple):
     scans: list[Accumulator]
     body: Body
     block: int = 0  # vectors after which the wide sums of a row go into their totals
+    unrolled: bool = False  # down a column
 
 
 @dataclass
@@ -46,12 +53,14 @@ class Rows(Reduction):
     template = "rows"
     kept: dict[str, str]  # the type of each value that a later sweep reads back
     kept_bytes: int
+    group: str  # rows that take each sweep together
 
 
 @dataclass
 class SplitRows(Reduction):
     template = "split_rows"
-    threads: str | None
+    split: int  # which of the inner loops threads share
+    threads: str
 
 
 @dataclass
@@ -60,19 +69,50 @@ class Columns(Reduction):
     strip: int
 
 
+@dataclass
+class SplitColumns(Columns):
+    template = "split_columns"
+    split: int
+    threads: str
+
+
 def rows(builder: NestBuilder) -> Form:
     """Schedules a kernel whose rows are swept by one thread each, or if they are few and long, by all threads."""
-    return builder.either(_splits_rows(builder), partial(_split_rows, builder), partial(_whole_rows, builder))
+    kernel = builder.kernel
+    splits = builder.axis is not None and _starves(builder, builder.points(range(kernel.outer)))
+    along = partial(builder.either, splits, partial(_split_rows, builder), partial(_whole_rows, builder))
+    if builder.axis is None or not kernel.outer or len(kernel.values) > _FEW_VALUES:
+        return along()
+    length = builder.points(kernel.inner_axes)
+    if sizes.is_static(length) or builder.extents[kernel.outer - 1] < MANY_POINTS:
+        return along()
+
+    def across() -> Form:
+        builder.text.vectorize(kernel.outer - 1)
+        return _columns(NestBuilder(builder.text, builder.lanes, builder.trips), kernel.outer - 1, splits=False)
+
+    # A static size has had its say in the choice of the vector axis.
+    return builder.either(builder.less(builder.lanes // 3 + 1, length), along, across)
 
 
-def _splits_rows(builder: NestBuilder) -> Condition:
-    kernel, most = builder.kernel, FEW_ROWS // 4 - 1
-    if builder.axis is None or not builder.threads():
+def _starves(builder: NestBuilder, units: sizes.Size) -> Condition:
+    """Tells whether so many independent units keep far fewer threads busy than one row alone is worth."""
+    kernel, size = builder.kernel, builder.text.size
+    enough = builder.less(3 * units * builder.points_per_thread(), 2 * _row_points(builder) + 1)
+    if not builder.threads() or kernel.scans or enough is False or sizes.known_le(_MOST_SHARES, units):
         return False
-    few = builder.less(builder.points(range(kernel.outer)), most + 1)
-    if isinstance(few, bool):
-        return few
-    return all_of(few, builder.less(2 * builder.points_per_thread(), most * builder.points(kernel.inner_axes)))
+    return units == 1 or all_of(f"3 * {size(units)} <= 2 * least(ctx.threads, kMaxShares)", enough)
+
+
+def _row_points(builder: NestBuilder) -> sizes.Size:
+    return builder.points({*builder.kernel.inner_axes, *(() if builder.axis is None else [builder.axis])})
+
+
+def _split(builder: NestBuilder, axes: Sequence[int]) -> tuple[int, str]:
+    """Picks which of the inner axes threads share, and tells how many threads a row is worth."""
+    steps = [builder.extents[k] // (8 * builder.lanes if k == builder.axis else 1) for k in axes]
+    split = max(range(len(axes)), key=lambda place: min(steps[place], _MOST_SHARES))
+    return split, f"{builder.text.size(_row_points(builder))} / {builder.points_per_thread()}"
 
 
 def _inner_axes(builder: NestBuilder) -> list[int]:
@@ -81,10 +121,11 @@ def _inner_axes(builder: NestBuilder) -> list[int]:
 
 def _split_rows(builder: NestBuilder) -> Form:
     text, order = builder.text, sweeps.schedule(builder.kernel)
-    nest = builder.nest(range(builder.kernel.outer), None)._replace(threads=None)
+    nest = builder.nest(range(builder.kernel.outer), None, threaded=False)
     inner = [builder.loop(k) for k in _inner_axes(builder)]
     passes = [_row_sweep(builder, sweep) for sweep in order.sweeps]
-    return SplitRows(nest, inner, passes, text.define(order.after) + text.stores(order.stores), builder.threads())
+    after = text.define(order.after) + text.stores(order.stores)
+    return SplitRows(nest, inner, passes, after, *_split(builder, _inner_axes(builder)))
 
 
 def _whole_rows(builder: NestBuilder) -> Form:
@@ -101,7 +142,10 @@ def _whole_rows(builder: NestBuilder) -> Form:
         passes.append(_row_sweep(builder, sweep, saved, prefetch=number == 1))
     after = text.define(order.after) + text.stores(order.stores)
     types = {text.symbols[value]: text.vector_type(value) for value in kept}
-    return Rows(nest, inner, passes, after, types, max((4, *(value.dtype.itemsize for value in kept))))
+    waits = len(passes) > 1 and kernel.outer > 0 and builder.axis is not None
+    short = waits and builder.less(builder.points(kernel.inner_axes), _SHORT_ROW + 1)
+    group = f"{short} ? {_GROUP} : 1" if isinstance(short, str) else str(_GROUP if short else 1)
+    return Rows(nest, inner, passes, after, types, max((4, *(value.dtype.itemsize for value in kept))), group)
 
 
 def _row_sweep(
@@ -158,7 +202,7 @@ def _prefetch_next_row(builder: NestBuilder, step: Statements) -> list[str]:
         if access.is_plain and access.index.strides[axis] == 1 and row_stride != 0 and exceeds_l2(access):
             wanted = all_of(short, access not in step.non_temporal or "!non_temporal.on")
             guard = "" if wanted is True else f"if ({wanted}) "
-            lines.append(f"{guard}__builtin_prefetch({step.address(access)} + {step.size(row_stride)});")
+            lines.append(f"{guard}__builtin_prefetch({step.address(access)} + group * {step.size(row_stride)});")
     return lines
 
 
@@ -192,6 +236,16 @@ def _recompute_cost(text: Statements, value: Value) -> int:
 
 def columns(builder: NestBuilder, axis: int) -> Form:
     """Schedules a kernel in which each lane reduces a column of its own."""
+    kernel = builder.kernel
+    rows, width = builder.points(k for k in range(kernel.outer) if k != axis), kernel.sizes[axis]
+    splits = _starves(builder, rows * sizes.apply("floordiv", width + builder.lanes - 1, builder.lanes))
+    if rows == 1 and builder.threads() and not kernel.scans and len(sweeps.schedule(kernel).sweeps) == 1:
+        # Each thread then reads one run of memory, and not a piece of every row.
+        splits = all_of(builder.less(width, 1025), builder.less(_TALL - 1, builder.points(kernel.inner_axes)))
+    return builder.either(splits, partial(_columns, builder, axis, True), partial(_columns, builder, axis, False))
+
+
+def _columns(builder: NestBuilder, axis: int, splits: bool) -> Form:
     kernel, text, order = builder.kernel, builder.text, sweeps.schedule(builder.kernel)
     length = builder.points(kernel.inner_axes)
     reduces = {value: _accumulator(text, value, length) for value in kernel.values if isinstance(value, Reduce)}
@@ -209,11 +263,20 @@ def columns(builder: NestBuilder, axis: int) -> Form:
         return text.define(reversed(found))
 
     text.provided = {value: partial(total, held) for value, held in reduces.items()}
-    nest, passes = builder.nest([k for k in range(kernel.outer) if k != axis], axis), []
+    nest, passes = builder.nest([k for k in range(kernel.outer) if k != axis], axis, threaded=not splits), []
     for sweep in order.sweeps:
         before, values = invariant(sweep.roots), sweeps.needed(kernel, sweep.roots)
         body = Body(nest.last, [], text.define(values) + text.stores(sweep.stores), slots=1, interleaved=False)
-        passes.append(SweepCode(before, [reduces[value] for value in sweep.reduces], _scans(text, values), body))
+        along = all(access.is_plain and access.index.strides[axis] in (0, 1) for access in kernel.accesses)
+        unrolled = along and cost(values) <= LIGHT and ample(sizes.product(kernel.sizes)) >= MANY_POINTS
+        sums = [reduces[value] for value in sweep.reduces]
+        passes.append(SweepCode(before, sums, _scans(text, values), body, unrolled=unrolled))
     after = invariant(store.value for store in order.stores) + text.stores(order.stores)
     strip = 1024 if len(passes) == 1 else 256  # a strip that is swept again should still be in cache
-    return Columns(nest, [builder.loop(k) for k in sorted(kernel.inner_axes)], passes, after, strip)
+    inner = [builder.loop(k) for k in sorted(kernel.inner_axes)]
+    if not splits:
+        return Columns(nest, inner, passes, after, strip)
+    split, threads = _split(builder, sorted(kernel.inner_axes))
+    # One thread combines all the partial results, which must stay a small part of the work.
+    threads = f"least({threads}, __builtin_sqrt({text.size(length)}) / 2)"
+    return SplitColumns(nest, inner, passes, after, strip, split, threads)
