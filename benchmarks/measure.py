@@ -1,11 +1,8 @@
 """Measures one workload: every contender is checked against eager, and then all are timed in turns."""
 
 import contextlib
-import importlib.util
-import io
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -14,11 +11,12 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 import npu_inductor
+from benchmarks import runtimes
+from benchmarks.runtimes import RUNTIMES, Step
 from benchmarks.workloads import Case, Workload
 from npu_inductor.runtime.host import native, recycling
 
-Step = Callable[[], object]
-OURS, OURS_TUNED, ONNX = "ours", "ours tuned", "onnxruntime"
+OURS, OURS_TUNED = "ours", "ours tuned"
 
 
 class Result(TypedDict, total=False):
@@ -65,22 +63,6 @@ def own_entry(function: Callable[..., object]) -> Callable[..., object]:
     scope = {"function": function, "__name__": __name__}
     exec("def entry(*args): return function(*args)", scope)
     return scope["entry"]
-
-
-def onnx_step(case: Case) -> Step:
-    import onnxruntime
-
-    model = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(case.function, case.args, model, dynamo=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads would otherwise keep spinning into the next contender's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.getvalue(), options)
-    feed = {given.name: arg.numpy() for given, arg in zip(session.get_inputs(), case.args)}
-    return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
 def interleaved(steps: dict[str, Step], wait: Step, seconds: float, rewind: Step = lambda: None) -> dict[str, float]:
@@ -147,12 +129,8 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
         for name, arguments in settings(device, not case.backward).items()
         if peers or name in (OURS, OURS_TUNED)
     }
-    if (
-        peers
-        and (device, workload.family, case.backward) == ("cpu", "models", False)
-        and importlib.util.find_spec(ONNX)
-    ):
-        makers[ONNX] = lambda: onnx_step(case)
+    if peers and (device, workload.family, case.backward) == ("cpu", "models", False):
+        makers |= runtimes.makers(case)
 
     failures = {}
     with npu_inductor.record() as report:
@@ -185,6 +163,6 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
     if device == "cuda":
         result["kernel_seconds"] = {name: kernel_seconds(step, wait) for name, step in steps.items()}
     if device == "cpu":
-        result["peak_bytes"] = {name: peak_bytes(step) for name, step in steps.items() if name != ONNX}
+        result["peak_bytes"] = {name: peak_bytes(step) for name, step in steps.items() if name not in RUNTIMES}
         result["peak_bytes"][OURS] += native.scratch_bytes()
     return result

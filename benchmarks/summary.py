@@ -4,14 +4,15 @@ import statistics
 from pathlib import Path
 
 from benchmarks.machine import Machine
-from benchmarks.measure import ONNX, OURS, OURS_TUNED, Result
+from benchmarks.measure import OURS, OURS_TUNED, Result
+from benchmarks.runtimes import RUNTIMES
 
 
 def _fastest(result: Result) -> tuple[str, str]:
     """Names the fastest of our settings, and the fastest peer."""
     ranked = sorted(result["seconds"], key=result["seconds"].__getitem__)
     ours = [name for name in ranked if name in (OURS, OURS_TUNED)]
-    return ours[0], next(name for name in ranked if name not in (*ours, ONNX))
+    return ours[0], next(name for name in ranked if name not in (*ours, *RUNTIMES))
 
 
 def ratio(result: Result) -> float:
@@ -19,8 +20,10 @@ def ratio(result: Result) -> float:
     return result["seconds"][peer] / result["seconds"][ours]
 
 
-def _columns(machine: Machine) -> tuple[str, ...]:
-    return "eager", "inductor", "inductor tuned", *((OURS, OURS_TUNED) if "device" in machine else (ONNX, OURS))
+def _columns(family: str, machine: Machine) -> tuple[str, ...]:
+    if "device" in machine:
+        return "eager", "inductor", "inductor tuned", OURS, OURS_TUNED
+    return "eager", "inductor", "inductor tuned", *(RUNTIMES if family == "models" else ()), OURS
 
 
 def families(results: list[Result]) -> dict[str, float]:
@@ -36,9 +39,10 @@ def _time(seconds: float | None) -> str:
 
 def row(result: Result, machine: Machine) -> str:
     times, peaks, fastest = result["seconds"], result.get("peak_bytes", {}), _fastest(result)
+    columns = _columns(result["family"], machine)
     cells = [
         result["workload"],
-        *("fails" if name in result["failures"] else _time(times.get(name)) for name in _columns(machine)),
+        *("fails" if name in result["failures"] else _time(times.get(name)) for name in columns),
     ]
     work, best = ("flops", "flops") if result["flops"] else ("bytes", "bandwidth")
     best = "reading" if result["family"] == "decode" and "reading" in machine else best
@@ -52,9 +56,9 @@ def row(result: Result, machine: Machine) -> str:
 
 def table(results: list[Result], machine: Machine) -> str:
     last = "kernel time, ours / the peer's" if "device" in machine else "peak MiB, ours / Inductor"
-    header = ["workload", *_columns(machine), "ratio", "share of peak", last]
     lines = []
     for family, mean in families(results).items():
+        header = ["workload", *_columns(family, machine), "ratio", "share of peak", last]
         lines += [f"### {family}: {mean:.2f}×", "", f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
         lines += [*(row(result, machine) for result in results if result["family"] == family), ""]
     return "\n".join(lines)

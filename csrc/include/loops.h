@@ -106,8 +106,8 @@ NPU_INLINE V checked(Context& ctx, int fault, V value, Vec<bool> holds, V harmle
   return op_where(holds, value, harmless);
 }
 
-NPU_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
-NPU_INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
+NPU_INLINE constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
+NPU_INLINE constexpr i64 most(i64 a, i64 b) { return a > b ? a : b; }
 NPU_INLINE i64 vectors(i64 elements) { return (elements + W - 1) / W; }
 
 // A reduction that is split over threads keeps this many partial results at most.

@@ -499,16 +499,17 @@ void for_each_task(Context& ctx, i64 threads, i64 count, i64 words, const Visit&
   });
 }
 
-// The most queries in a block, which must lie within one of the block mask's.
-inline i64 block_queries(const Attention& p) {
+// The most queries in a block, which must lie within one of the block mask's. Narrow ones keep more threads busy.
+inline i64 block_queries(const Attention& p, i64 threads) {
   i64 queries = kPanel;
+  while (queries > kStrip && p.batch * p.heads * ceil_div(p.queries, queries) < threads) queries /= 2;
   while (p.blocks.visible.data && p.blocks.queries % queries) queries -= kStrip;
   return queries;
 }
 
 // Blocks of queries are whole strips, and as even as that and the block mask allow.
-inline QueryBlock query_block(const Attention& p, i64 batch, i64 head, i64 index) {
-  const i64 size = block_queries(p), blocks = ceil_div(p.queries, size);
+inline QueryBlock query_block(const Attention& p, i64 size, i64 batch, i64 head, i64 index) {
+  const i64 blocks = ceil_div(p.queries, size);
   const i64 strips = p.blocks.visible.data ? blocks * size / kStrip : ceil_div(p.queries, kStrip);
   return {p, batch, head, strips * index / blocks * kStrip, least(p.queries, strips * (index + 1) / blocks * kStrip)};
 }
@@ -566,32 +567,56 @@ inline void decode(Context& ctx, const Attention& p) {
 }  // namespace
 
 void npu_attention(Context& ctx, const Attention& p) {
-  const i64 blocks = ceil_div(p.queries, block_queries(p)), count = p.batch * p.heads * blocks;
+  const i64 threads = threads_for_keys(ctx, p, p.keys), size = block_queries(p, threads);
+  const i64 blocks = ceil_div(p.queries, size), count = p.batch * p.heads * blocks;
   if (count == 0) return;
   if (p.queries <= kFewQueries) return decode(ctx, p);
   // The last queries go first: under a causal mask they take longest.
   const auto task = [&](i64 index) {
-    return query_block(p, index / blocks / p.heads, index / blocks % p.heads, blocks - 1 - index % blocks);
+    return query_block(p, size, index / blocks / p.heads, index / blocks % p.heads, blocks - 1 - index % blocks);
   };
-  for_each_task(ctx, threads_for_keys(ctx, p, p.keys), count, Workspace::words(p),
+  for_each_task(ctx, threads, count, Workspace::words(p),
                 [&](i64 index, Carver memory) { attend(task(index), task(index + 1), Workspace(p, memory)); });
 }
 
+// With fewer heads of keys than threads, the queries of each are dealt into parts, whose sums are added at the end.
 void npu_attention_backward(Context& ctx, const Attention& p, const AttentionGradients& gradients) {
-  const i64 count = p.batch * p.kv_heads, sums = p.keys * padded_features(p), words = 2 * sums + backward_words(p);
+  const i64 count = p.batch * p.kv_heads, padded = padded_features(p), sums = p.keys * padded;
   if (count == 0 || p.features == 0) return;
-  for_each_task(ctx, threads_for_keys(ctx, p, p.keys), count, words, [&](i64 index, Carver memory) {
-    const i64 batch = index / p.kv_heads, kv_head = index % p.kv_heads, group = p.heads / p.kv_heads;
-    f32* const k_sums = memory.take(sums);
-    f32* const v_sums = memory.take(sums);
+  const i64 threads = threads_for_keys(ctx, p, p.keys), size = block_queries(p, threads);
+  const i64 group = p.heads / p.kv_heads, blocks = ceil_div(p.queries, size);
+  const i64 parts = most(1, least(ceil_div(threads, count), group * blocks));
+  const auto write = [&](i64 index, const f32* k_sums, i64 key, i64 keys) {
+    write_rows(p, gradients.k, index / p.kv_heads, index % p.kv_heads, key, k_sums + key * padded, keys);
+    write_rows(p, gradients.v, index / p.kv_heads, index % p.kv_heads, key, k_sums + sums + key * padded, keys);
+  };
+  Scratch kept(ctx, parts > 1 ? count * parts * 2 * sums * 4 : 0);
+  if (!kept.data) return;
+  const auto sums_of = [&](i64 task) { return reinterpret_cast<f32*>(kept.data) + task * 2 * sums; };
+  const i64 words = backward_words(p) + (parts > 1 ? 0 : 2 * sums);
+  for_each_task(ctx, threads, count * parts, words, [&](i64 task, Carver memory) {
+    const i64 index = task / parts, first_head = index % p.kv_heads * group;
+    f32* const k_sums = parts > 1 ? sums_of(task) : memory.take(2 * sums);
     __builtin_memset(k_sums, 0, 2 * sums * 4);
-    for (i64 head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-      for (i64 i = 0; i < ceil_div(p.queries, kPanel); ++i) {
-        attend_backward(query_block(p, batch, head, i), gradients, k_sums, v_sums, memory);
-      }
+    for (i64 i = task % parts; i < group * blocks; i += parts) {
+      const QueryBlock block = query_block(p, size, index / p.kv_heads, first_head + i / blocks, i % blocks);
+      attend_backward(block, gradients, k_sums, k_sums + sums, memory);
     }
-    write_rows(p, gradients.k, batch, kv_head, 0, k_sums, p.keys);
-    write_rows(p, gradients.v, batch, kv_head, 0, v_sums, p.keys);
+    if (parts == 1) write(index, k_sums, 0, p.keys);
+  });
+  if (parts == 1 || ctx.fault) return;
+  parallel(ctx, count * p.keys, threads, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) {
+      f32* const first = sums_of(row / p.keys * parts);
+      for (i64 half = 0; half < 2; ++half) {
+        for (f32 *at = first + half * sums + row % p.keys * padded, *stop = at + padded; at < stop; at += W) {
+          Floats total = load(at);
+          for (i64 part = 1; part < parts; ++part) total = total + load(at + part * 2 * sums);
+          store(at, total);
+        }
+      }
+      write(row / p.keys, first, row % p.keys, 1);
+    }
   });
 }
 

@@ -114,6 +114,7 @@ class Multiplication {
       most_depth = streams_ && size_ == 4 ? kDepth : 4096;
     } else if (p_.m <= 2 * kTileRows) {
       most_columns = 256;
+      if (p_.b_packed) most_columns = streamed_columns(p_.k * size_);
       // Memory is read fastest along its rows, a few of them at a time.
       if (!p_.b_packed && p_.b_n == 1 && p_.k * p_.n > 32768) {
         most_columns = p_.m <= 2 ? 16384 : 4096;

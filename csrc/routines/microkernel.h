@@ -26,8 +26,6 @@ constexpr int kSums = 24;
 constexpr int kSums = W == 8 ? 12 : 8;
 #endif
 
-constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
-constexpr i64 most(i64 a, i64 b) { return a > b ? a : b; }
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 constexpr i64 size_of(Element element) { return element == Element::kF32 ? 4 : element < Element::kI8 ? 2 : 1; }

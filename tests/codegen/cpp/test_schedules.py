@@ -169,6 +169,12 @@ def added(x, rows):
     return x.new_zeros(3000, *x.shape[1:]).index_add(0, rows, x)
 
 
+def attention_gradients(q, k, v):
+    out, logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True)
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(q, q, k, v, out, logsumexp, 0.0, True)
+
+
 @pytest.mark.parametrize(
     "function, shapes, loops",
     [
@@ -181,8 +187,16 @@ def added(x, rows):
         (added, [(30_001, 67), (30_001,)], 2),
         (added, [(1_100_003,), (1_100_003,)], 4),
         (lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, groups=600), [(1, 28, 28, 600), (600, 1, 3, 3)], 1),
+        (F.linear, [(1, 2048), (2048, 2048)], 1),
+        (F.linear, [(37, 768), (768, 768)], 1),
+        (F.scaled_dot_product_attention, [(1, 12, 128, 64)] * 3, 1),
+        (F.scaled_dot_product_attention, [(1, 2, 1, 128), *[(1, 2, 8192, 128)] * 2], 1),
+        (attention_gradients, [(1, 3, 515, 40)] * 3, 3),
     ],
-    ids=["map", "transpose", "rows", "batch", "columns", "column softmax", "scatter", "histogram", "depthwise"],
+    ids=[
+        *("map", "transpose", "rows", "batch", "columns", "column softmax", "scatter", "histogram", "depthwise"),
+        *("token", "sentence", "attention", "decode attention", "attention's backward"),
+    ],
 )
 def test_work_divides_among_many_threads(function, shapes, loops, forks, monkeypatch):
     args = [randn(shape) for shape in shapes]
