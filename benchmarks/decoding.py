@@ -1,17 +1,21 @@
 """Builds one decode step of a language model of transformers, with random weights and a static cache."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.workloads import Case, workload
+from benchmarks import workloads
+from benchmarks.workloads import Case, Workload
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 TOLERANCE = 1e-1  # of logits in bf16, after several layers
+DECODE_WORKLOADS: list[Workload] = []
+workload = functools.partial(workloads.workload, into=DECODE_WORKLOADS)
 
 
 def llama(layers: int, width: int, **settings: object) -> "PreTrainedConfig":

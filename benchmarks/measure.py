@@ -16,7 +16,7 @@ from benchmarks.runtimes import RUNTIMES, Step
 from benchmarks.workloads import Case, Workload
 from npu_inductor.runtime.host import native, recycling
 
-OURS, OURS_TUNED = "ours", "ours tuned"
+OURS, OURS_TUNED, UNGUARDED = "ours", "ours tuned", "ours, no guards"
 
 
 class Result(TypedDict, total=False):
@@ -151,6 +151,8 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
                 if name in (OURS, OURS_TUNED):
                     raise
                 failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    if workload.family == "decode":  # to show what Dynamo's guards cost
+        steps[UNGUARDED] = torch.compiler.set_stance(skip_guard_eval_unsafe=True)(steps[OURS])
     wait()
     release()
     take_turn()

@@ -7,11 +7,12 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 
+from benchmarks.decoding import DECODE_WORKLOADS
 from benchmarks.device_workloads import DEVICE_WORKLOADS
 from benchmarks.measure import Result, measure
 from benchmarks.workloads import WORKLOADS
 
-SUITES = {"host": WORKLOADS, "accelerator": DEVICE_WORKLOADS}
+SUITES = {"host": WORKLOADS + DECODE_WORKLOADS, "accelerator": DEVICE_WORKLOADS}
 Position = tuple[str, int]  # a suite, and a place in it
 
 

@@ -26,12 +26,13 @@ class Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight = linear.weight.detach()
-        scale = (weight.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo(weight.dtype).tiny)
-        self.weight = nn.Buffer((weight.float() / scale).round().clamp(-127, 127).to(torch.int8))
+        scale = (weight.abs().amax(1) / 127).clamp_min(torch.finfo(weight.dtype).tiny)
+        self.weight = nn.Buffer((weight.float() / scale[:, None]).round().clamp(-127, 127).to(torch.int8))
         self.scale, self.bias = nn.Buffer(scale), linear.bias
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(x, self.weight.to(x.dtype) * self.scale, self.bias)
+        y = nn.functional.linear(x, self.weight.to(x.dtype)) * self.scale
+        return y if self.bias is None else y + self.bias
 
 
 def quantise(model: nn.Module) -> None:
