@@ -76,6 +76,16 @@ def _loop(harness: Harness) -> None:
     harness.compare(halve, *[(torch.rand(33, 64) * top, torch.tensor(0)) for top in (6, 0.5, 100, 3)])
 
 
+def _replayed_loop(harness: Harness) -> None:
+    """Checks a loop that is no one kernel: a while node, or several trips to a replay."""
+
+    def power(x: Tensor, w: Tensor, trips: Tensor) -> Outputs:
+        return while_loop(lambda x, n: n > 0, lambda x, n: ((x @ w).tanh(), n - 1), x, trips)
+
+    calls = [(randn(33, 64), randn(64, 64) / 8, torch.tensor(trips)) for trips in (3, 0, 11, 8)]
+    harness.compare(power, *calls, tolerance=_LIBRARY, options={"matmul": "library"})
+
+
 CHECKS: dict[str, Check] = {
     "select": functools.partial(_strategy, "auto", _select),
     "kernel": functools.partial(_strategy, "kernel", _kernels),
@@ -85,4 +95,5 @@ CHECKS: dict[str, Check] = {
     "side not taken": _side_not_taken,
     "backward": _backward,
     "loop": _loop,
+    "replayed loop": _replayed_loop,
 }
