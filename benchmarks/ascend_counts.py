@@ -37,7 +37,7 @@ def dry_run(case: Case, options: Mapping[str, object]) -> npu_inductor.Report:
 
     torch.compiler.reset()
     with torch.set_grad_enabled(case.backward):
-        return npu_inductor.explain(step, case.function, *case.args, options={**options, "dry_run": True})
+        return npu_inductor.explain(step, case.converted, *case.args, options={**options, "dry_run": True})
 
 
 def _bytes(tree: object) -> int:

@@ -62,5 +62,5 @@ def compile_plans(case: Case, socs: Sequence[str], dynamic: bool = False) -> dic
 
     torch.compiler.reset()
     with torch.set_grad_enabled(case.backward):
-        step_of(torch.compile(case.function, backend=backend, dynamic=dynamic), case)()
+        step_of(torch.compile(case.converted, backend=backend, dynamic=dynamic), case)()
     return plans

@@ -79,6 +79,10 @@ def index_put(size: int, writes: int) -> Case:
 
 
 workload("control", (64, 1024))(workloads.twelve_conds)
+workload("control", (64, 1024))(workloads.plain_classifier)
+workload("control", (2, 128, 256))(workloads.plain_layer_skipping)
+workload("control", (64,), (2048,))(workloads.plain_conjugate_gradient)
+workload("control", (2, 128))(workloads.plain_generation)
 
 
 class SkippableMlps(nn.Module):

@@ -1,6 +1,7 @@
 """Measures one workload: every contender is checked against eager, and then all are timed in turns."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -122,10 +123,13 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
     steps = {"eager": step_of(case.function, case)}
     with FlopCounterMode(display=False) if workload.family == "models" else contextlib.nullcontext() as counter:
         wanted = steps["eager"]()
+
+    def compiled(is_ours: bool, arguments: dict[str, Any]) -> Step:
+        function, whole = (case.converted, True) if is_ours else (case.function, not case.is_plain)
+        return step_of(torch.compile(own_entry(function), fullgraph=whole, dynamic=workload.dynamic, **arguments), case)
+
     makers: dict[str, Callable[[], Step]] = {
-        name: lambda arguments=arguments: step_of(  # type: ignore[misc]
-            torch.compile(own_entry(case.function), fullgraph=True, dynamic=workload.dynamic, **arguments), case
-        )
+        name: functools.partial(compiled, name in (OURS, OURS_TUNED), arguments)
         for name, arguments in settings(device, not case.backward).items()
         if peers or name in (OURS, OURS_TUNED)
     }

@@ -1,6 +1,7 @@
 """What is timed, by family. Each workload comes in several sizes, from cache-resident to tens of megabytes."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
+import npu_inductor
 from benchmarks import models
+from examples import conjugate_gradient, early_exit, layer_skipping
 
 _T = TypeVar("_T")
 _State = tuple[Tensor, ...]
@@ -21,6 +24,12 @@ class Case(NamedTuple):
     tolerance: float = 1e-4
     rewind: Callable[[], None] = lambda: None  # undoes what calls have changed, such as a cache's position
     weight_bytes: int = 0  # what a call must read beside its arguments, where that is what bounds it
+    is_plain: bool = False  # it branches or loops on tensors in plain Python, where Dynamo alone breaks the graph
+
+    @property
+    def converted(self) -> Callable[..., Any]:
+        """Gives the function that we compile. The peers get the same source, unconverted."""
+        return npu_inductor.autograph(self.function) if self.is_plain else self.function
 
 
 Maker = Callable[..., Case]
@@ -181,6 +190,32 @@ def jacobi_solver(size: int) -> Case:
         return repeat(lambda count, x, error: (count < 100) & (error > 1e-4), improve, *start)[1]
 
     return Case(solve, (randn(size, size) / size + 2 * torch.eye(size), randn(size)))
+
+
+@workload("control", (4, 64))
+def plain_classifier(batch: int, width: int) -> Case:
+    model = early_exit.EarlyExit(width).eval()
+    return Case(model, (early_exit.example_inputs(model, batch)["hard"],), is_plain=True)
+
+
+@workload("control", (2, 16, 64))
+def plain_layer_skipping(batch: int, length: int, width: int) -> Case:
+    return Case(layer_skipping.transformer(width, heads=2, layers=6), (randn(batch, length, width),), is_plain=True)
+
+
+@workload("control", (64,), (256,))
+def plain_conjugate_gradient(size: int) -> Case:
+    solve = inspect.unwrap(conjugate_gradient.solve)
+    problem = conjugate_gradient.problem(size, 0.5, str(torch.get_default_device()))
+    return Case(lambda a, b: solve(a, b)[0], problem, is_plain=True)
+
+
+@workload("control", (2, 32))
+def plain_generation(layers: int, tokens: int) -> Case:
+    from examples import generation_loop  # it imports transformers
+
+    generator = generation_loop.Generator(generation_loop.tiny_llama(layers), stop=-1)  # it samples every token
+    return Case(generator, (torch.randint(3, 32, (1, 4)), torch.rand(tokens)), is_plain=True)
 
 
 def _messages(reduce: str, nodes: int, edges: int, width: int) -> Case:

@@ -13,6 +13,7 @@ SMALL = {
     "index_put": (50, 20),
     "llama_decode_bf16": (1, 512, 256),
     "llama_prefill_bf16": (1, 512, 5),
+    "plain_generation": (1, 4),
     "resnet_bf16": (2, 32),
     **dict.fromkeys(["bert", "bert_bf16", "gpt2_training_autocast"], (1, 2, 5)),
 }
