@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, overrides
 from torch._dynamo import exc
 from torch._higher_order_ops import utils as higher_order
-from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
 
 from npu_inductor.autograph.dynamo import calls, tracing
@@ -42,12 +42,14 @@ def call(function: Callable[..., object], args: Sequence[object], kwargs: Mappin
 
 @contextlib.contextmanager
 def _outside_export() -> Iterator[list[Any]]:
-    with (
-        proxy_tensor._temp_remove_pre_dispatch_torch_function_mode() as first,
-        proxy_tensor._temp_remove_metadata_torch_function_mode() as second,
-        getattr(higher_order, "setup_compilation_env", higher_order._set_compilation_env)(),  # the latter in 2.9
-    ):
-        yield [mode for mode in (first, second) if mode is not None]
+    """Sets the torch function modes aside, since under one Dynamo can't trace such methods as `Tensor.unflatten`."""
+    with contextlib.ExitStack() as stack:
+        # A default device is always at the bottom, and must stay.
+        active = (mode for mode in overrides._get_current_function_mode_stack() if not isinstance(mode, DeviceContext))
+        modes = [stack.enter_context(overrides._pop_mode_temporarily()) for _ in active]
+        # The latter is torch 2.9's.
+        stack.enter_context(getattr(higher_order, "setup_compilation_env", higher_order._set_compilation_env)())
+        yield modes[::-1]
 
 
 def _replaying(modes: Sequence[Any]) -> Callable[..., Callable[..., object]]:
