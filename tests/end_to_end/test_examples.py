@@ -54,8 +54,11 @@ def run(tmp_path, monkeypatch, capfd):
         monkeypatch.setattr(sys, "argv", [str(script)])
         monkeypatch.syspath_prepend(script.parent)
         torch.compiler.reset()
+        # Dynamo remembers a module by its name for good, so each script is the main one under a name of its own.
+        name, copy = f"main_of_{tmp_path.name}", tmp_path / f"run_{script.name}"
+        copy.write_text(script.read_text().replace('__name__ == "__main__"', f'__name__ in ("__main__", "{name}")'))
         with torch.enable_grad():
-            runpy.run_path(str(script), run_name="__main__")
+            runpy.run_path(str(copy), run_name=name)
         return capfd.readouterr().out
 
     return run
