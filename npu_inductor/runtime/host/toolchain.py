@@ -17,12 +17,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from npu_inductor.cache import store
 from npu_inductor.cache.paths import cache_dir, scratch_folders
 from npu_inductor.errors import BuildError, Error, ToolchainError
-from npu_inductor.runtime import torch_internals
 
 
 class Isa(NamedTuple):
@@ -43,13 +40,12 @@ ISAS = {
     "generic": Isa("", 4, ()),
 }
 _LINUX_NAMES = {"fma3": "fma", **{f"avx512_{part}": f"avx512{part}" for part in ("f", "dq", "bw", "vl")}}
-# What each query of a torch without `get_capabilities` vouches for. None of them tells of avx_vnni.
+# What each query of a torch without `get_capabilities` vouches for.
 _OLDER_QUERIES = {
     "avx2": _AVX2,
     "avx512": _AVX512,
     "avx512_bf16": ("avx512_bf16",),
-    "vnni": ("avx512_vnni",),
-    "amx_tile": ("amx_tile", "amx_bf16", "amx_int8"),
+    "amx_tile": ("amx_bf16",),
 }
 # No fast-math and no contraction: each operation rounds as it does in eager. Integers wrap.
 FLAGS = (
@@ -64,6 +60,10 @@ def cpu_features() -> frozenset[str]:
 
     torch asks the CPU itself. /proc/cpuinfo and child processes see the real one, where valgrind plays a lesser one.
     """
+    import torch  # not at the top, since `doctor` must work where this fails
+
+    from npu_inductor.runtime import torch_internals
+
     if not hasattr(torch.cpu, "get_capabilities"):
         return frozenset(
             name for query, names in _OLDER_QUERIES.items() if torch_internals.cpu_has(query) for name in names
