@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from npu_inductor.runtime import torch_internals
 from npu_inductor.runtime.host import toolchain
 
 HASWELL = {"avx2": True, "fma3": True, "f16c": True, "bmi2": True, "avx512_f": False, "num_sockets": 1}
@@ -27,8 +28,8 @@ def test_the_cpu_decides(offered, isa, monkeypatch):
 
 def test_an_older_torch_finds_the_same(monkeypatch):
     isa, features = toolchain.best_isa(), toolchain.cpu_features()
-    answers = {query: toolchain.torch_internals.cpu_has(query) for query in toolchain._OLDER_QUERIES}
-    monkeypatch.setattr(toolchain.torch_internals, "cpu_has", answers.get)
+    answers = {query: torch_internals.cpu_has(query) for query in toolchain._OLDER_QUERIES}
+    monkeypatch.setattr(torch_internals, "cpu_has", answers.get)
     monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
     assert toolchain.best_isa() == isa
     assert toolchain.cpu_features() <= features
