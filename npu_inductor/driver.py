@@ -17,7 +17,7 @@ from npu_inductor.debug import stages
 from npu_inductor.debug.numerics import CheckedExecutable
 from npu_inductor.debug.repro import Repro
 from npu_inductor.errors import OptionError, ToolchainError
-from npu_inductor.frontend.dynamo.torch_api import STATIC_ADDRESS
+from npu_inductor.frontend.dynamo.torch_api import DONATED, STATIC_ADDRESS
 from npu_inductor.frontend.eager_work import eager_work
 from npu_inductor.frontend.higher_order_ops import all_nodes
 from npu_inductor.frontend.lower import extern_calls, graph
@@ -107,9 +107,12 @@ def _target(values: Iterable[object], options: Options) -> Target:
 
 def _lower(module: fx.GraphModule, target: Target, options: Options, frozen: Frozen) -> tuple[Program, Context]:
     program = stages.stage("lowering", lambda: graph.lower(module, target, options, frozen))
-    given = zip(program.inputs, module.graph.find_nodes(op="placeholder"))
-    static = (holder for holder, node in given if isinstance(holder, Buffer) and node.meta.get(STATIC_ADDRESS))
-    program = replace(program, static_inputs=tuple(static))
+    given = list(zip(program.inputs, module.graph.find_nodes(op="placeholder")))
+
+    def marked(key: str) -> tuple[Buffer, ...]:
+        return tuple(holder for holder, node in given if isinstance(holder, Buffer) and node.meta.get(key))
+
+    program = replace(program, static_inputs=marked(STATIC_ADDRESS), donated_inputs=marked(DONATED))
     steps = list(all_steps(program.steps))
     # Trying conditional nodes captures a graph, so it is done only where a choice can depend on them.
     if any(isinstance(step, While) and isinstance(step.predicate, View) for step in steps):

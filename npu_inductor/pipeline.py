@@ -39,6 +39,7 @@ from npu_inductor.passes.in_place import reuse_intermediates, update_in_place
 from npu_inductor.passes.key_spans import find_key_spans
 from npu_inductor.passes.loops import copies, distribution, one_core
 from npu_inductor.passes.overlap_collectives import has_collectives, overlap_collectives
+from npu_inductor.passes.peak_memory import free_before_allocating, overwrite_dying_operands
 from npu_inductor.passes.quantisation.products import fuse_dequantisation, reads_integers
 from npu_inductor.passes.select_implementation import drop_unused_statistics, select_implementations
 
@@ -116,4 +117,10 @@ PORTABLE = [
 LAYOUT = [Pass("pack_weights", pack_weights, optional=False)]
 _SCHEDULE_CONTRACTIONS = Pass("schedule_contractions", schedule_contractions, optional=False)
 # By the language of the target's kernels. `check_numerics` puts its probes in ahead of these.
-SCHEDULING: dict[str, list[Pass]] = {"cpp": [], "triton": [_SCHEDULE_CONTRACTIONS, *triton.PASSES]}
+SCHEDULING: dict[str, list[Pass]] = {
+    "cpp": [
+        Pass("free_before_allocating", free_before_allocating),
+        Pass("overwrite_dying_operands", overwrite_dying_operands),
+    ],
+    "triton": [_SCHEDULE_CONTRACTIONS, *triton.PASSES],
+}

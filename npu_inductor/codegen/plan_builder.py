@@ -131,7 +131,7 @@ class _Planner:
         self.target, self.emitter = target, emitter
         self.top, self.trains = program.steps, program.trains
         self.uses = dependence.uses(program.steps)
-        written = dependence.written(program.steps)
+        written = dependence.written(program.steps).difference(program.donated_inputs)
         self.uses.update(nodes.resources((program.outputs, list(program.constants))) | (written & program.given))
         # These come into being by being assigned.
         self.assigned = {

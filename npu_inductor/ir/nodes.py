@@ -311,6 +311,7 @@ class Program:
     reference_values: Mapping[Buffer, ReferenceValue] = field(default_factory=dict)
     eager_launches: int = 0
     static_inputs: tuple[Buffer, ...] = ()  # those that keep their address from call to call, such as parameters
+    donated_inputs: tuple[Buffer, ...] = ()  # those of a backward that it may overwrite
     branches: tuple[Cond, ...] = ()
     graphs: bool = False  # whether it is captured and replayed
     reads_storage: bool = False  # whether it may reach parts of an input's storage that lie outside the input

@@ -32,6 +32,7 @@ is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler
 dual_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level")
 in_func_transform = torch._C._are_functorch_transforms_active
 is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # whether the running backward retains it
 _LITERAL_KINDS: dict[type, LiteralKind] = {
     torch.dtype: "dtype",
     torch.device: "device",
@@ -115,6 +116,11 @@ def cpu_has(feature: str) -> bool:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """Counts the tensors on a storage, and one more for its Python object."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def tensor_users(tensor: torch.Tensor) -> int:
+    """Counts the references to a tensor from C++, its Python object's among them."""
+    return tensor._use_count()
 
 
 def is_zero_by_flag(tensor: torch.Tensor) -> bool:

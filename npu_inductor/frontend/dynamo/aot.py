@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -74,6 +75,7 @@ class _Compilers:
     freezes: bool
     built: list[autograd_fast_path.AotGraph] = dataclasses.field(default_factory=list)  # forward, then backward
     forward: Executable | None = None
+    donatable: Sequence[int] = ()  # the backward's inputs that are no input or result of the user's
     # These are set only where AOTAutograd's wrappers would have nothing to do.
     unwrapped: Compiled | None = None
     plain_metadata: ViewAndMutationMeta | None = None
@@ -99,11 +101,13 @@ class _Compilers:
             mark_static_inputs(graph)
             self._guard_updates(inputs)
             self.plain_metadata = metadata if self._needs_no_wrappers(inputs) else None
-            metadata.bw_donated_idxs = []  # no plan overwrites a saved tensor, so a graph may be retained
+            # torch would refuse to retain a graph that has any. We check at each call instead.
+            self.donatable, metadata.bw_donated_idxs = metadata.bw_donated_idxs or [], []
+        donated = [] if is_forward else _mark_donated(graph, self.donatable)
         executable = self.build(graph, {})
         self.forward = self.forward or executable
         executable.share_graph_memory(self.forward)
-        function = executable.function(boxed=True) if is_forward else with_restrided_inputs(executable)
+        function = executable.function(boxed=True) if is_forward else with_restrided_inputs(executable, donated)
         self.built.append(autograd_fast_path.AotGraph(executable.plan, function))
         return boxed(function)
 
@@ -147,17 +151,30 @@ def mark_static_inputs(forward: fx.GraphModule) -> None:
         node.meta.setdefault(torch_api.STATIC_ADDRESS, position in static)
 
 
+def _storage(node: fx.Node) -> object:
+    value = node.meta.get("val")
+    return value.untyped_storage() if isinstance(value, torch.Tensor) and value.layout is torch.strided else node
+
+
 def _mark_saved_parameters(forward: fx.GraphModule, backward: fx.GraphModule, static: Iterable[int]) -> None:
     """Notes which of a backward's inputs are static inputs of its forward, or views of them."""
-
-    def storage(node: fx.Node) -> object:
-        value = node.meta.get("val")
-        return value.untyped_storage() if isinstance(value, torch.Tensor) and value.layout is torch.strided else node
-
     given = forward.graph.find_nodes(op="placeholder")
-    kept = {storage(given[position]) for position in static if position < len(given)}
+    kept = {_storage(given[position]) for position in static if position < len(given)}
     for node in backward.graph.find_nodes(op="placeholder"):
-        node.meta = {**node.meta, torch_api.STATIC_ADDRESS: storage(node) in kept}
+        node.meta = {**node.meta, torch_api.STATIC_ADDRESS: _storage(node) in kept}
+
+
+def _mark_donated(backward: fx.GraphModule, positions: Sequence[int]) -> list[int]:
+    """Notes which of these inputs have their memory to themselves and are only read, and returns their positions."""
+    given = backward.graph.find_nodes(op="placeholder")
+    sharers = Counter(map(_storage, given))
+    updated = {
+        node.args[0] for node in backward.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    }
+    donated = [k for k in positions if sharers[_storage(given[k])] == 1 and given[k] not in updated]
+    for position in donated:
+        given[position].meta[torch_api.DONATED] = True
+    return donated
 
 
 def viewed_inputs(metadata: ViewAndMutationMeta) -> dict[int, int]:

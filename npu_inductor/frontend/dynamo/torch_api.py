@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 Compiled = Callable[..., Sequence[object]]  # a graph, as Dynamo or AOTAutograd calls it
 Decomposition = Callable[..., object]  # it may return NotImplemented
 STATIC_ADDRESS = "static_address"  # the key in a placeholder's `meta`
+DONATED = "donated"  # likewise, for a saved tensor that only the backward can reach
 NOT_IN_EAGER = "not_in_eager"  # the key in the `meta` of a node that the partition has added or repeated
 FakeTensor = fake_tensor.FakeTensor
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -58,7 +58,12 @@ def _is_unused(entry: tuple[torch.UntypedStorage, int]) -> bool:
     if _holders(entry) != _UNHELD:
         return False
     storage, address = entry
-    return storage.resizable() and storage.data_ptr() == address and not storage.is_shared()
+    return storage.data_ptr() == address and is_private(storage)
+
+
+def is_private(storage: torch.UntypedStorage) -> bool:
+    """Tells whether a storage's memory is torch's own, and was never shared or lent to NumPy."""
+    return storage.resizable() and not storage.is_shared()
 
 
 def kept_bytes() -> int:
