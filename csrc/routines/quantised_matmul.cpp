@@ -1,204 +1,10 @@
 // Matmul by a quantised matrix. One row multiplies the weights as they are dequantised, in registers. More rows share
 // a dequantised block that stays in cache, and go through the fp32 microkernel.
+#include "quantised_weights.h"
+#include "nibble_pairs.h"
+
 namespace npu {
 namespace {
-
-typedef simd::Reg<i32> Integers;
-
-constexpr bool is_nibble(Code code) { return code == Code::kI4 || code == Code::kU4; }
-
-// A vector holds a table of all 16 values of a nibble, and one instruction looks them up.
-constexpr bool has_table(Code code) { return is_nibble(code) && W == 16; }
-
-NPU_INLINE Floats look_up(Floats table, Integers index) {
-  Floats out{};
-#ifdef NPU_AVX512
-  asm("vpermps %2, %1, %0" : "=v"(out.reg) : "v"(index), "v"(table.reg));
-#endif
-  return out;
-}
-
-NPU_INLINE Floats to_floats(Integers x) { return {__builtin_convertvector(x, simd::Reg<f32>)}; }
-
-// A nibble comes with other bits above it. A signed one is given as 8 more than it is, which the zero point undoes.
-template <Code C>
-NPU_INLINE Floats code_value(Integers raw) {
-  return to_floats(is_nibble(C) ? (raw & 15) ^ (C == Code::kI4 ? 8 : 0) : raw);
-}
-
-inline i64 bit_of(const BitAxis& axis, i64 position) {
-  i64 bit = axis.first;
-  int digit = 0;
-  for (; digit < 3 && axis.digits[digit + 1].size; ++digit) {
-    bit += position % axis.digits[digit].size * axis.digits[digit].stride;
-    position /= axis.digits[digit].size;
-  }
-  return bit + position * axis.digits[digit].stride;
-}
-
-inline bool is_multiple(const BitAxis& axis, i64 bits) {
-  i64 all = axis.first;
-  for (const auto& digit : axis.digits) all |= digit.stride;
-  return all % bits == 0;
-}
-
-// How the W codes of a vector lie in memory.
-enum class Run {
-  kBytes,         // one in each byte. Where in it depends on the vector's place along the run.
-  kNibbles,       // two in each byte, in either order
-  kHalves,        // as kBytes, with two vectors in the low nibbles and the next two in the high ones
-  kBytesAcross,   // one in each byte. Where in it depends on the other coordinate.
-  kWordsAcross,   // the same in 32-bit words
-  kScattered,
-};
-
-inline Run run_along(const BitAxis& axis, const BitAxis& other) {
-  const auto runs = [&](int digit, i64 stride, i64 length) {
-    const auto& own = axis.digits[digit];
-    return own.stride == stride && (own.size % length == 0 || !axis.digits[digit + 1].size);
-  };
-  if (is_multiple(other, 8)) {
-    if (runs(0, 8, W)) return Run::kBytes;
-    const bool high_first = axis.first == 4 && axis.digits[0].size == 2 && axis.digits[0].stride == -4;
-    const bool whole_bytes = (axis.digits[1].stride | axis.digits[2].stride | axis.digits[3].stride) % 8 == 0;
-    if (whole_bytes && (high_first ? runs(1, 8, W / 2) : axis.first == 0 && runs(0, 4, W))) return Run::kNibbles;
-  } else if (is_multiple(axis, 8) && runs(0, 8, W)) {
-    return Run::kBytesAcross;
-  } else if (is_multiple(axis, 32) && runs(0, 32, W)) {
-    return Run::kWordsAcross;
-  }
-  return Run::kScattered;
-}
-
-struct Place {
-  i64 byte;
-  i32 shift;
-};
-
-inline Place place_of(i64 bit, i64 word_bits = 8) { return {(bit & -word_bits) / 8, i32(bit & (word_bits - 1))}; }
-
-// The shifts that bring each code of a vector to the bottom of its lane.
-template <Run R>
-NPU_INLINE Integers shifts_for(const i32& shift) {
-  return R == Run::kNibbles ? (iota(0, 4).reg & 31) ^ shift : splat(shift).reg;
-}
-
-struct EachEightTimes {
-  static constexpr int at(int i, int) { return i / 8; }
-};
-
-template <Code C, Run R>
-NPU_INLINE Integers read_codes(const char* at, Integers shifts) {
-  using namespace simd;
-  if constexpr (C == Code::kI8) return load(reinterpret_cast<const i8*>(at)).reg;
-  else if constexpr (C == Code::kU8) return load(reinterpret_cast<const u8*>(at)).reg;
-  else if constexpr (R == Run::kWordsAcross) return read<Integers>(at) >> shifts;
-  else if constexpr (R != Run::kNibbles) return load(reinterpret_cast<const u8*>(at)).reg >> shifts;
-  else if constexpr (W == 4) return splat(i32(read<u16>(at))).reg >> shifts;
-  else if constexpr (W == 8) return splat(read<i32>(at)).reg >> shifts;
-  else return (Integers)shuffle<EachEightTimes, i32>(splat(read<i64>(at)).low, Reg<i64>{}) >> shifts;
-}
-
-// Reads `count` codes one by one, each some bits further than `bit`.
-template <Code C>
-NPU_OUTLINE Integers gather_codes(const char* codes, i64 bit, const i64* further, i64 count) {
-  Integers out{};
-  for (i64 i = 0; i < count; ++i) {
-    const i64 at = bit + further[i];
-    out[i] = C == Code::kI8 ? i8(codes[at >> 3]) : u8(codes[at >> 3]) >> (at & 7);
-  }
-  return out;
-}
-
-// Rounds to the nearest value with fewer bits, ties to even, by Veltkamp's split: x * (2^d + 1) loses x's last d bits.
-struct Rounder {
-  f32 power;
-
-  explicit Rounder(Element to) : power(to == Element::kBF16 ? 0x1p16f : to == Element::kF16 ? 0x1p13f : 0) {}
-  NPU_INLINE Floats operator()(Floats x) const {
-    const Floats large = multiply_add(x, splat(power), x);
-    return large + (x - large);
-  }
-};
-
-struct Roundings {
-  Rounder difference, product, sum;
-  bool wraps;
-  i32 lowest;
-};
-
-// Turns the codes of a group into weights. Short of kWhole, `offset` has taken in the zero point.
-template <Formula F>
-struct Dequantiser {
-  Floats zero, scale, offset;
-
-  Dequantiser() = default;
-  template <class Fetch>
-  NPU_INLINE Dequantiser(const Fetch& fetch) : zero{}, scale{}, offset{} {
-    if constexpr (F == Formula::kWhole) zero = fetch(0);
-    if constexpr (F != Formula::kCode) scale = fetch(1), offset = fetch(2);
-  }
-
-  NPU_INLINE Floats operator()(Floats code, const Roundings& round) const {
-    if constexpr (F == Formula::kCode) return code;
-    // The same split in two steps, with the scale times 2^16 + 1 and times -2^16. It needs a product of 16 bits.
-    if constexpr (F == Formula::kBF16Scale) return multiply_add(code, offset, code * scale);
-    if constexpr (F == Formula::kUnrounded) return multiply_add(code, scale, offset);
-    if constexpr (F == Formula::kRoundedOnce) return round.sum(multiply_add(code, scale, offset));
-    Floats difference = code - zero;
-    if (round.wraps) difference = to_floats(((op_cast<i32>(difference).reg - round.lowest) & 255) + round.lowest);
-    return round.sum(round.product(round.difference(difference) * scale) + offset);
-  }
-};
-
-// The part of the factors that a block needs: `groups` groups of `group` rows from row k on, and columns [n0, n1).
-struct Factors {
-  i64 batch, k, group, groups, n0, n1, all_columns;
-};
-
-struct Evens {
-  static constexpr int at(int i, int) { return 2 * i; }
-};
-
-template <class T>
-NPU_OUTLINE void stage_factor_as(f32* to, i64 ld, const T* from, const Factor& factor, const Factors& part) {
-  const i64 n0 = part.n0, n1 = part.n1, stride = factor.n_stride;
-  if (factor.n_group == 1 && factor.k_group == part.group && factor.k_stride == 1 && part.groups >= W / 2) {
-    for (i64 n = n0; n < n1; n += W) {
-      for (i64 g = 0; g < part.groups; g += W) {
-        Vec<Value<T>> square[W];
-        const i64 groups = least(W, part.groups - g);
-        load_transposed(from + n * stride + part.k / part.group + g, stride, least(W, n1 - n), groups, square);
-        for (i64 i = 0; i < groups; ++i) store(to + (g + i) * ld + n - n0, op_cast<f32>(square[i]));
-      }
-    }
-    return;
-  }
-  for (i64 g = 0; g < part.groups; ++g, to += ld) {
-    const T* row = from + (part.k + g * part.group) / factor.k_group * factor.k_stride;
-    for (i64 n = n0; factor.n_group > 1 && n < n1; ++n) to[n - n0] = get(row + n / factor.n_group * stride);
-    for (i64 n = n0; factor.n_group == 1 && n < n1; n += W) {
-      const Vec<bool> inside = first_lanes(least(W, n1 - n));
-      if (stride == 2 && n + W < part.all_columns) {  // scales and offsets in turn
-        const Floats low = op_cast<f32>(load(row + 2 * n)), high = op_cast<f32>(load(row + 2 * n + W));
-        simd::write(to + n - n0, simd::shuffle<Evens, f32>(low.reg, high.reg));
-        continue;
-      }
-      const auto values = stride == 1 ? load(row + n, inside) : load_strided(row + n * stride, stride, inside);
-      store(to + n - n0, op_cast<f32>(values));
-    }
-  }
-}
-
-// Writes a factor as fp32, with a row for each group.
-NPU_OUTLINE void stage_factor(f32* to, i64 ld, const Factor& factor, const Factors& part) {
-  if (!factor.data) return;
-  const i64 start = part.batch * factor.batch;
-  const auto stage_from = [&](auto* typed) { stage_factor_as(to, ld, typed + start, factor, part); };
-  if (factor.element == Element::kI8) stage_from(static_cast<const i8*>(factor.data));
-  else if (factor.element == Element::kU8) stage_from(static_cast<const u8*>(factor.data));
-  else with_element(factor.element, factor.data, stage_from);
-}
 
 template <Code C, Formula F>
 class QuantisedMultiplication {
@@ -222,19 +28,21 @@ class QuantisedMultiplication {
     const i64 threads = threads_for(ctx_, double(p_.batch) * (p_.m + 4) * p_.n * p_.k);
     const bool few_rows = p_.m <= kFewRows;
     i64 most_columns = 256, most_depth = kDepth / 2;
-    if (along_k_ && few_rows) most_columns = group_ < p_.k ? kPanel : streamed_columns(p_.k), most_depth = p_.m == 1 ? 32768 : 1024;
-    if (!along_k_ && few_rows) most_columns = kPanel, most_depth = p_.m == 1 ? 4096 : most_depth;
+    if (few_rows) most_columns = along_k_ && group_ == p_.k ? streamed_columns(p_.k) : kPanel;
+    if (few_rows && along_k_) most_depth = p_.m == 1 ? 32768 : 1024;
+    else if (p_.m == 1) most_depth = 4096;
     // Rows that lie apart are read fastest a few at a time, in long runs.
     if (!along_k_ && few_rows && row_bytes_ > 128) most_columns = 1024, most_depth = kRowsAhead;
     // The staged factors stay in cache.
     most_depth = least(most_depth, round_up(128 * group_, kStrip));
-    depth_ = most_depth == kRowsAhead ? kRowsAhead : even_part(p_.k, most_depth, kStrip);
+    depth_ = most_depth == kRowsAhead ? kRowsAhead : even_part(p_.k, most_depth, 2 * kStrip);
     const Blocks blocks(p_.batch, p_.m, p_.n, 256, most_columns, threads, along_k_ && few_rows ? kStrip : kPanel);
     share_tasks(ctx_, blocks.count, threads, [&](Tasks tasks) { run_share(blocks, tasks); });
   }
 
  private:
   static constexpr i64 kRowsAhead = 32, kBytesAhead = 4096;
+  static constexpr bool kMayPair = kHasPairs && is_nibble(C);
   Context& ctx_;
   const QuantisedMatmul& p_;
   i64 group_;  // the rows that share all their factors
@@ -243,25 +51,51 @@ class QuantisedMultiplication {
   bool along_k_;  // the direction of a vector of codes
   i64 row_bytes_, depth_;
 
-  // Rows [k0, k1) of the weights, for the columns [n0, n1) of a block.
-  struct Slice {
-    const char* codes;
-    i64 k0, k1, n0, n1, ld;
-    f32* factors;  // [group, zero or scale or offset, ld]
-    Place* places;  // of each vector along k, or else of each row
-    i64 first_end;  // of a group, from k0
-  };
+  // Whether a single row goes through `nibble_pairs.h`.
+  bool takes_pairs() const {
+    if (!kMayPair || p_.m != 1 || p_.element != Element::kBF16 || (p_.k | group_) % (2 * W)) return false;
+    const auto& along_k = p_.along_k.digits;
+    if (!along_k_) {
+      const bool is_panel = run_ == Run::kHalves && !along_k[1].size && along_k[0].stride == 16 * W;
+      return is_panel && F == Formula::kUnrounded && p_.n % kPanel == 0;
+    }
+    const bool is_bf16 = F == Formula::kUnrounded ? !(p_.zero.data || p_.scale.data || p_.offset.data)
+                                                  : p_.rounding[2] == Element::kBF16;
+    // The digit that runs along memory must not wrap within two vectors.
+    const int digit = along_k[0].stride < 0;
+    const bool is_long = !along_k[digit + 1].size || along_k[digit].size % (digit ? W : 2 * W) == 0;
+    return run_ == Run::kNibbles && is_bf16 && is_long;
+  }
+
+  bool stage_pairs(f32* to, const f32* a, const Slice& s) const {
+    if constexpr (kMayPair) {
+      if (!along_k_) return PanelPairs<C>::stage(to, a, s);
+      LinePairs<C, F>::stage(to, a, s.k1 - s.k0);
+    }
+    return true;
+  }
+
+  void add_pairs(const Slice& s, const f32* a, f32* c) const {
+    if constexpr (kMayPair) {
+      if (along_k_) return LinePairs<C, F>::multiply(s, p_.along_n, lines_of(s, s.n1 - s.n0), round_, a, c);
+      for (i64 n = s.n0; n < s.n1; n += kPanel) {
+        const char* panel = s.codes + (bit_of(p_.along_n, n) + bit_of(p_.along_k, s.k0)) / 8;
+        PanelPairs<C>::multiply(s, panel, s.factors + n - s.n0, a, c + n - s.n0);
+      }
+    }
+  }
 
   void run_share(const Blocks& blocks, Tasks tasks) const {
     const i64 ld = spread_out(round_up(blocks.columns, kPanel)), lda = spread_out(depth_);
     const i64 c_words = blocks.rows * ld, a_words = round_up(blocks.rows, W) * lda;
-    const i64 b_words = p_.m == 1 ? 0 : 2 * kPanel * lda, factor_words = (depth_ / group_ + 2) * 3 * ld;
+    const i64 b_words = p_.m == 1 ? lda : 2 * kPanel * lda, factor_words = (depth_ / group_ + 2) * 3 * ld;
     Scratch scratch(ctx_, (c_words + a_words + b_words + factor_words) * 4 + depth_ * sizeof(Place));
     if (!scratch.data) return;
     f32 *const c = reinterpret_cast<f32*>(scratch.data), *const a = c + c_words, *const b = a + a_words;
-    Slice slice{nullptr, 0, 0, 0, 0, ld, b + b_words, reinterpret_cast<Place*>(b + b_words + factor_words)};
+    Slice slice{nullptr, 0, 0, 0, 0, ld, b + b_words, reinterpret_cast<Place*>(b + b_words + factor_words), group_};
     const Sink sink{p_.epilogue, p_.closure, p_.m, p_.n, p_.touched};
     const char* staged = nullptr;
+    bool in_pairs = false;
     for (i64 index; (index = tasks.next()) >= 0;) {
       const Blocks::Block block = blocks[index];
       const i64 rows = block.m1 - block.m0;
@@ -273,11 +107,13 @@ class QuantisedMultiplication {
         // A single row with a single slice is the same for every block.
         if (from != staged || p_.m > 1 || depth_ < p_.k) {
           stage(a, lda, p_.element, staged = from, p_.a_m, p_.a_k, rows, slice.k1 - slice.k0);
-          find_places(slice);
+          in_pairs = takes_pairs() && stage_pairs(b, a, slice);
+          if (along_k_ || !in_pairs) find_places(slice);
         }
         const bool in_last_group = slice.k0 > 0 && (slice.k0 - depth_) / group_ == (slice.k1 - 1) / group_;
         if (F != Formula::kCode && !in_last_group) stage_factors(slice, block.batch);
-        if (along_k_) add_lines(slice, a, lda, rows, b, c);
+        if (in_pairs) add_pairs(slice, b, c);
+        else if (along_k_) add_lines(slice, a, lda, rows, b, c);
         else add_panels(slice, a, lda, rows, b, c);
       }
       sink(block.batch, block.m0, block.m1, block.n0, block.n1, c, ld);
@@ -325,19 +161,14 @@ class QuantisedMultiplication {
   template <Run R, class Visit>
   NPU_INLINE void walk_lines(const Slice& s, i64 n, const Quartet& columns, const Visit& visit) const {
     const Roundings round = round_;
-    const char *lines[4], *ahead[4];
-    const f32* factors[4];
-    NPU_UNROLL for (int i = 0; i < 4; ++i) {
-      lines[i] = s.codes + bit_of(p_.along_n, n + columns[i]) / 8;
-      ahead[i] = lines[i] + columns.ahead(), factors[i] = s.factors + n + columns[i] - s.n0;
-    }
+    const FourLines lines(s, p_.along_n, n, columns);
     const i64 depth = s.k1 - s.k0, ld = s.ld;
     const Place* place = s.places;
     for (i64 k = 0, end = s.first_end, at = 0; k < depth; end += group_, at += 3 * ld) {
       Dequantiser<F> dequantise[4];
       Floats tables[4];
       NPU_UNROLL for (int i = 0; i < 4; ++i) {
-        dequantise[i] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return splat(factors[i][at + which * ld]); });
+        dequantise[i] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return splat(lines.factors[i][at + which * ld]); });
         if constexpr (has_table(C)) tables[i] = dequantise[i](code_value<C>(iota(0, 1).reg), round);
       }
       const auto give = [&](int i, Integers raw) NPU_IN_PLACE {
@@ -345,14 +176,14 @@ class QuantisedMultiplication {
       };
       const i64 stop = least(end, depth);
       for (; k + W <= stop; k += W, ++place) {
-        __builtin_prefetch(ahead[u64(k) / W & 3] + place->byte, 0, 2);
+        __builtin_prefetch(lines.ahead[u64(k) / W & 3] + place->byte, 0, 2);
         const Integers shifts = shifts_for<R>(place->shift);
-        NPU_UNROLL for (int i = 0; i < 4; ++i) give(i, read_codes<C, R>(lines[i] + place->byte, shifts));
+        NPU_UNROLL for (int i = 0; i < 4; ++i) give(i, read_codes<C, R>(lines.codes[i] + place->byte, shifts));
       }
       if (__builtin_expect(k < stop, 0)) {
         i64 bits[W];
         for (i64 lane = 0; lane < stop - k; ++lane) bits[lane] = bit_of(p_.along_k, s.k0 + k + lane);
-        NPU_UNROLL for (int i = 0; i < 4; ++i) give(i, gather_codes<C>(lines[i], 0, bits, stop - k));
+        NPU_UNROLL for (int i = 0; i < 4; ++i) give(i, gather_codes<C>(lines.codes[i], 0, bits, stop - k));
         k = stop;
       }
     }

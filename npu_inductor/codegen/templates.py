@@ -56,6 +56,6 @@ def render(template: str, **values: object) -> str:
 
 @functools.cache
 def library_file(name: str) -> str:
-    """Returns the text of a file of the C++ library."""
+    """Returns the text of a file of the C++ library, with that of the files that it includes."""
     (path,) = (_ROOT / "csrc").glob(f"*/{name}")
-    return path.read_text()
+    return re.sub(r'#include "(.+)"\n', lambda found: library_file(found[1]), path.read_text())

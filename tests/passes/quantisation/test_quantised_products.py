@@ -56,6 +56,15 @@ def test_the_routines(programs):
     assert largest_made(programs[-1]) < 800 * 44
 
 
+def test_one_row_by_whole_panels_of_int4():
+    layer = Layer("int4 op", depth=4352, columns=192, group=64)
+    compiled, x = harness.compile_for(layer, "host", {"fallback": "error"}), torch.randn(1, 4352).bfloat16()
+    with torch.no_grad():
+        assert_as_eager(compiled(x), layer(x))
+        x[0, 4300] = torch.inf
+        torch.testing.assert_close(compiled(x), layer(x), equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
 def test_few_rows_are_exact_whatever_their_range(dtype):
     """They go through integer dots where they fit fixed point. A selection shows any element that was changed."""
