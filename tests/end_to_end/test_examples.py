@@ -18,7 +18,9 @@ PAGES = [
     "README.md",
     "docs/autograph.md",
     "docs/options.md",
-    "docs/scatter-and-fallbacks.md",
+    "docs/control-flow.md",
+    "docs/scatter.md",
+    "docs/fallbacks.md",
     "docs/debugging.md",
     "docs/estimate.md",
 ]
