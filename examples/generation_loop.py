@@ -19,7 +19,7 @@ class Generator(nn.Module):
 
     def sample(self, ids: torch.Tensor, cache: transformers.StaticCache, draw: torch.Tensor) -> torch.Tensor:
         """Picks the next token by a uniform draw. With the draws as an input, every backend samples the same text."""
-        logits = self.model(ids, past_key_values=cache, logits_to_keep=1).logits[:, -1]
+        logits = self.model(ids, cache=cache, logits_to_keep=1).logits[:, -1]
         below = (logits / self.temperature).softmax(-1).cumsum(-1)[:, :-1] < draw
         return below.sum(-1, keepdim=True)
 

@@ -75,8 +75,8 @@ struct LinePairs {
   }
 };
 
-// For a panel of `Run::kHalves` whose rows follow each other, and a formula that rounds nothing. The factors are applied
-// to a group's sum, which would make NaN of an infinity in the row.
+// For a panel of `Run::kHalves` whose rows follow each other, and a formula that rounds nothing. The factors are
+// applied to a group's sum, which would make NaN of an infinity in the row.
 template <Code C>
 struct PanelPairs {
   static constexpr int kMiddle = 8;  // is taken from the codes, so that the two parts of a sum do not cancel

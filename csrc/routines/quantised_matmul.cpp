@@ -168,7 +168,8 @@ class QuantisedMultiplication {
       Dequantiser<F> dequantise[4];
       Floats tables[4];
       NPU_UNROLL for (int i = 0; i < 4; ++i) {
-        dequantise[i] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return splat(lines.factors[i][at + which * ld]); });
+        const f32* const factors = lines.factors[i] + at;
+        dequantise[i] = Dequantiser<F>([&](int which) NPU_IN_PLACE { return splat(factors[which * ld]); });
         if constexpr (has_table(C)) tables[i] = dequantise[i](code_value<C>(iota(0, 1).reg), round);
       }
       const auto give = [&](int i, Integers raw) NPU_IN_PLACE {
