@@ -120,7 +120,7 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 def tensor_users(tensor: torch.Tensor) -> int:
     """Counts the references to a tensor from C++, its Python object's among them."""
-    return tensor._use_count()
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def is_zero_by_flag(tensor: torch.Tensor) -> bool:

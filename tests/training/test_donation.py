@@ -19,7 +19,7 @@ def arguments():
     )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_logits_and_their_gradient_share_one_tensor(dynamic):
     plans = check(loss, *arguments(), backward=True, dynamic=dynamic, rtol=1e-4, atol=1e-5).plans
     logits = next(given for given in plans[1].inputs if given and given.name in plans[1].mutated)

@@ -14,6 +14,8 @@ from npu_inductor import driver
 from npu_inductor.options import Options
 from npu_inductor.runtime.host import native, toolchain
 
+ISAS = [name for name in ("avx512", "avx2", "sse2", "neon") if toolchain.can_run(name)]
+
 
 def everything(x, y, rows, wide):
     """One graph, so that each instruction set costs one build. The slices keep the kernels apart."""
@@ -34,7 +36,7 @@ def everything(x, y, rows, wide):
     }
 
 
-@pytest.mark.parametrize("isa", [name for name in ("avx512", "avx2", "sse2", "neon") if toolchain.can_run(name)])
+@pytest.mark.parametrize("isa", ISAS)
 def test_schedules(isa, monkeypatch):
     monkeypatch.setenv("NPU_INDUCTOR_ISA", isa)
     args = randn(409, 1031), randn(409, 1031), randint(409, (3001,)), randn(300_007)
@@ -46,7 +48,7 @@ def test_schedules(isa, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("isa", [name for name in ("avx512", "avx2", "sse2", "neon") if toolchain.can_run(name)])
+@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_non_temporal_stores(isa, dynamic, monkeypatch):
     def function(x, y):
@@ -78,7 +80,7 @@ def resized(x, last, index):
     }
 
 
-@pytest.mark.parametrize("isa", [name for name in ("avx512", "avx2", "sse2", "neon") if toolchain.can_run(name)])
+@pytest.mark.parametrize("isa", [ISAS[0], *(pytest.param(name, marks=pytest.mark.slow) for name in ISAS[1:])])
 def test_gathers_along_rows(isa, monkeypatch):
     monkeypatch.setenv("NPU_INDUCTOR_ISA", isa)
     args = randn(2, 5, 17, 41), randn(2, 17, 19, 3).permute(0, 3, 1, 2), randint(-41, 41, (4500,))

@@ -51,7 +51,7 @@ def column_gather(builder: NestBuilder) -> Form | None:
         return None
 
     roots = [*tabulated, *(value for places in shuffles for value, _ in places.gathers)]
-    tables, tabulate, place = [], text.define(walk(roots)), "[u64({} - left) / W]"
+    tables, tabulate, place = list[Declarator](), text.define(walk(roots)), "[u64({} - left) / W]"
 
     def table(kind: str, entry: str) -> str:
         tables.append(Declarator(kind, f"table{len(tables)}"))

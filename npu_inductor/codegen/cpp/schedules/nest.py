@@ -31,6 +31,11 @@ def exceeds_l2(access: Access) -> bool:
     return ample(access.buffer.span) * access.dtype.itemsize > 1 << 19
 
 
+def is_far(access: Access) -> bool:
+    """Tells whether a tensor is unlikely to stay in a core's share of the last-level cache."""
+    return ample(access.buffer.span) * access.dtype.itemsize > 4 << 20
+
+
 def cost(values: Iterable[Value]) -> int:
     return sum(OPS[value.name].cost for value in values if isinstance(value, Op))
 
@@ -88,6 +93,15 @@ class NestBuilder:
 
     def bytes_moved(self, access: Access) -> sizes.Size:
         return sizes.product([access.dtype.itemsize, self.points(access.index.axes)])
+
+    def streams(self) -> list[Access]:
+        """Lists the loads that walk a far tensor along the vector axis, and meet each element once."""
+        loads = (load.access for load in self.kernel.loads if load.access.is_plain and is_far(load.access))
+        return [
+            a
+            for a in loads
+            if len(a.index.axes) == self.kernel.rank and self.axis is not None and a.index.strides[self.axis] == 1
+        ]
 
     def points_per_thread(self) -> int:
         weight = (self.kernel.cost + 3 * len(self.kernel.accesses)) * (8 if self.axis is None else 1)

@@ -7,7 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from npu_inductor.codegen.cpp.forms import AxisLoop, Body, Form, OuterLoops
-from npu_inductor.codegen.cpp.schedules.nest import LIGHT, MANY_POINTS, NestBuilder, all_of, exceeds_l2
+from npu_inductor.codegen.cpp.schedules.nest import LIGHT, MANY_POINTS, NestBuilder, all_of, exceeds_l2, is_far
+from npu_inductor.codegen.cpp.statements import Statements
 from npu_inductor.ir.values import Access, Checked, Load, walk
 from npu_inductor.passes.extents import ample
 
@@ -15,6 +16,7 @@ from npu_inductor.passes.extents import ample
 _FEW_ROWS = 16
 _MANY_UPDATES = 1 << 16  # of single elements, which repay that
 _SHORT_SIDE = 256
+_AHEAD = 2048  # bytes
 
 
 @dataclass
@@ -73,7 +75,14 @@ def pointwise(builder: NestBuilder) -> Form:
 
     def plain() -> Form:
         nest = builder.nest([k for k in range(kernel.rank) if k != axis], axis, non_temporal=True)
-        return Pointwise(nest, [], builder.whole_body())
+        return Pointwise(nest, [], builder.body(kernel.values, (), effects))
+
+    def effects(step: Statements) -> list[str]:
+        # The hardware's prefetcher stops at the end of each page.
+        ahead = [
+            f"prefetch_far({step.address(access)} + {_AHEAD // access.dtype.itemsize});" for access in builder.streams()
+        ]
+        return ahead + step.stores(kernel.stores)
 
     if axis is None:
         return plain()
@@ -95,11 +104,6 @@ def pointwise(builder: NestBuilder) -> Form:
     return builder.either(builder.less(kernel.sizes[across], half), plain, transposed)
 
 
-def _is_far(access: Access) -> bool:
-    """Tells whether a tensor is unlikely to stay in a core's share of the last-level cache."""
-    return ample(access.buffer.span) * access.dtype.itemsize > 4 << 20
-
-
 def _transpose(builder: NestBuilder, across: int, loads: Sequence[Load], is_large: bool) -> Form:
     kernel, axis, text = builder.kernel, builder.axis, builder.text
     assert axis is not None
@@ -115,7 +119,7 @@ def _transpose(builder: NestBuilder, across: int, loads: Sequence[Load], is_larg
             text.vector_type(load),
             text.address(load.access),
             text.size(load.access.index.strides[axis]),
-            _is_far(load.access),
+            is_far(load.access),
         )
         for load in loads
     ]
@@ -124,7 +128,7 @@ def _transpose(builder: NestBuilder, across: int, loads: Sequence[Load], is_larg
     nest, body = builder.nest(rows, shared, non_temporal=not in_registers), builder.whole_body(across)
     loops = {k: builder.loop(k) for k in (across, axis)}
     loops[shared] = loops[shared]._replace(start="first", stop="stop")
-    streams = [text.address(a) for a in kernel.accesses if a.is_plain and a.index.strides[axis] == 1 and _is_far(a)]
+    streams = [text.address(a) for a in kernel.accesses if a.is_plain and a.index.strides[axis] == 1 and is_far(a)]
     if in_registers:
         return RegisterTranspose(nest, tiles, body, loops[across], loops[axis], streams)
     height, width = (128, 256) if is_large else (16, 64)

@@ -263,10 +263,15 @@ def _columns(builder: NestBuilder, axis: int, splits: bool) -> Form:
         return text.define(reversed(found))
 
     text.provided = {value: partial(total, held) for value, held in reduces.items()}
-    nest, passes = builder.nest([k for k in range(kernel.outer) if k != axis], axis, threaded=not splits), []
+    nest, passes = (
+        builder.nest([k for k in range(kernel.outer) if k != axis], axis, threaded=not splits),
+        list[SweepCode](),
+    )
     for sweep in order.sweeps:
         before, values = invariant(sweep.roots), sweeps.needed(kernel, sweep.roots)
-        body = Body(nest.last, [], text.define(values) + text.stores(sweep.stores), slots=1, interleaved=False)
+        below = [(a, a.index.strides[-1]) for a in builder.streams() if not passes]
+        ahead = [f"prefetch_far({text.address(a)} + most(8 * {text.size(step)}, 512));" for a, step in below]
+        body = Body(nest.last, [], text.define(values) + ahead + text.stores(sweep.stores), slots=1, interleaved=False)
         along = all(access.is_plain and access.index.strides[axis] in (0, 1) for access in kernel.accesses)
         unrolled = along and cost(values) <= LIGHT and ample(sizes.product(kernel.sizes)) >= MANY_POINTS
         sums = [reduces[value] for value in sweep.reduces]
