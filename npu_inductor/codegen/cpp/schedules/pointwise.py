@@ -149,7 +149,7 @@ def scatter(builder: NestBuilder) -> Form:
     nest, body = builder.nest(rows, axis), builder.whole_body()
     whole_rows = inner and store.access.gathers and not store.access.index.axes & kernel.inner_axes
     updates = builder.points(k for k in range(kernel.rank) if k != axis)
-    if others or not whole_rows or (axis is None and ample(updates) < _MANY_UPDATES):
+    if others or not whole_rows or (axis is None and (kernel.rank > 1 or ample(updates) < _MANY_UPDATES)):
         return Pointwise(nest, inner, body)
 
     def by_destination() -> Form:
