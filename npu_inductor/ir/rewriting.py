@@ -2,14 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
+
+import torch
 
 from npu_inductor.ir import dependence, nodes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import Blocks, KeySpans, Lambda
 from npu_inductor.ir.kernel import Kernel
+from npu_inductor.ir.sizes import Size, contiguous_strides
 from npu_inductor.ir.steps import Resource, Step, buffers_in
 from npu_inductor.ir.values import Access, Load, Value, walk
 
@@ -90,6 +93,12 @@ class BufferCloner:
     def __init__(self, program: nodes.Program) -> None:
         taken = {used.name for used in dependence.all_uses(program)}
         self.names = (name for number in itertools.count() if (name := f"tmp{number}") not in taken)
+
+    def dense(
+        self, dtype: torch.dtype, shape: tuple[Size, ...], device: torch.device, order: Sequence[int] | None = None
+    ) -> View:
+        """Returns the whole of a new dense buffer, with the dims of `order` running from outermost to innermost."""
+        return Buffer(next(self.names), dtype, shape, contiguous_strides(shape, order), device).whole
 
     def of(self, resources: Iterable[Resource]) -> dict[Buffer, Buffer]:
         """Maps each buffer among the resources to a new one of the same layout."""

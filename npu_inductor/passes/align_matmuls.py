@@ -80,7 +80,7 @@ class _Aligner:
         biases = [self._pad(bias, (n,), call.origin) for bias in biases]
         copies = []
         for start, width in cuts:
-            product = out if (m, width) == out.shape else self._new(out, (m, width))
+            product = out if (m, width) == out.shape else self.cloner.dense(out.dtype, (m, width), out.buffer.device)
             args = (*(bias.narrow(0, start, width) for bias in biases), a, b.narrow(1, start, width))
             self.steps.append(replace(call, args=args, results=product.buffer))
             if product is not out:
@@ -89,10 +89,6 @@ class _Aligner:
         self.steps += copies
         return True
 
-    def _new(self, like: View, shape: tuple[Size, ...]) -> View:
-        strides = sizes.contiguous_strides(shape)
-        return Buffer(next(self.cloner.names), like.dtype, shape, strides, like.buffer.device).whole
-
     def _pad(self, view: View, shape: tuple[Size, ...], origin: Origin) -> View:
         """Returns the view with zeros after its elements, and the same dim contiguous."""
         if view.shape == shape:
@@ -100,7 +96,7 @@ class _Aligner:
         if view.rank == 2 and _is_transposed(view):
             return self._pad(view.permute([1, 0]), shape[::-1], origin).permute([1, 0])
         if (view, shape) not in self.padded:
-            inside = self.padded[view, shape] = self._new(view, shape)
+            inside = self.padded[view, shape] = self.cloner.dense(view.dtype, shape, view.buffer.device)
             for dim, size in enumerate(view.shape):
                 if size != shape[dim]:
                     margin = inside.narrow(dim, size, shape[dim] - size)

@@ -95,8 +95,7 @@ def _with_spans(step: Attention, cloner: BufferCloner) -> Region | None:
         first, end = where(first.eq(keys), 0, first), where(end.eq(0), keys, end)
     kernels, bounds = [], list[View]()
     for value in (first, end):
-        own = extents[:3]
-        view = Buffer(next(cloner.names), I32, own, sizes.contiguous_strides(own), step.out.buffer.device).whole
+        view = cloner.dense(I32, extents[:3], step.out.buffer.device)
         store = Store(Access(view.buffer, I32, Index((*view.index.strides, 0, 0, 0))), value)
         kernels.append(replace(holder, stores=(store,)).simplified())
         bounds.append(View(view.buffer, I32, shape, view.index.strides))

@@ -9,7 +9,7 @@ import torch
 
 from npu_inductor.errors import OptionError
 from npu_inductor.ir import dependence, sizes
-from npu_inductor.ir.buffers import Buffer, View
+from npu_inductor.ir.buffers import View
 from npu_inductor.ir.contractions import (
     CHANNELS_LAST,
     Attention,
@@ -203,17 +203,12 @@ def _before_activations(region: Region, products: Sequence[Matmul]) -> Iterator[
 
 def unfused(step: Product, cloner: BufferCloner) -> Region:
     """Returns a bare product into 32 bits, between kernels for its prologue and epilogue, which fusion then takes."""
-
-    def fresh(view: View, dtype: torch.dtype, order: tuple[int, ...] | None) -> View:
-        strides = sizes.contiguous_strides(view.shape, order)
-        return Buffer(next(cloner.names), dtype, view.shape, strides, view.buffer.device).whole
-
     order = CHANNELS_LAST if isinstance(step, Convolution) else None
     bare, before, after = replace(step, prologue=None, epilogue=None), list[Step](), list[Step]()
     if step.prologue or (step.b.dtype != step.a.dtype and step.b.dtype.is_floating_point):
-        bare = replace(bare, b=fresh(step.b, step.a.dtype, None))
+        bare = replace(bare, b=cloner.dense(step.a.dtype, step.b.shape, step.b.buffer.device))
         before.append((step.prologue or _identity(step.b)).over(step.b, bare.b, step.origins))
-    product = fresh(step.out, STORAGE[step.a.dtype][0], order)
+    product = cloner.dense(STORAGE[step.a.dtype][0], step.out.shape, step.out.buffer.device, order)
     if step.epilogue or (step.out.dtype, step.out.index) != (product.dtype, product.index):
         bare = replace(bare, out=product)
         after.append((step.epilogue or _identity(product)).over(product, step.out, step.origins))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from npu_inductor.ir import dependence, index, sizes
-from npu_inductor.ir.buffers import Buffer, View
+from npu_inductor.ir.buffers import View
 from npu_inductor.ir.contractions import GroupedMatmul, Grouping, Matmul
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
@@ -58,10 +58,7 @@ def _grouped(step: Matmul, gathers: dict[Resource, Kernel], cloner: BufferCloner
     if b.buffer not in gathers or not (found := _choices(gathers[b.buffer], b, cloner)):
         return ()
     matrices, choosing = found
-    product = step.out
-    if step.epilogue:
-        layout = F32, product.shape, sizes.contiguous_strides(product.shape), product.buffer.device
-        product = Buffer(next(cloner.names), *layout).whole
+    product = cloner.dense(F32, step.out.shape, step.out.buffer.device) if step.epilogue else step.out
     grouped = GroupedMatmul(
         a=a,
         b=matrices,
@@ -96,7 +93,7 @@ def _choices(gather: Kernel, copy: View, cloner: BufferCloner) -> tuple[View, Ke
     if not sizes.known_le(1, count):
         return None
     shape, strides = (sizes.normal(count), *copy.shape[1:]), (stride, *source.index.strides[1:])
-    numbers = Buffer(next(cloner.names), I32, copy.shape[:1], (1,), copy.buffer.device)
+    numbers = cloner.dense(I32, copy.shape[:1], copy.buffer.device).buffer
     store = Store(Access(numbers, I32, Index((1, 0, 0))), cast(choice, I32))
     choosing = replace(moved, sizes=(copy.shape[0], 1, 1), stores=(store,)).simplified()
     return View(source.buffer, source.dtype, shape, strides, source.index.offset), choosing

@@ -93,16 +93,12 @@ class _Rewriter:
         if self.readers[view.buffer] > 1:  # it stays, so a second kernel would only add work
             return None
         order = sorted(range(view.rank), key=lambda k: -sizes.hint(view.strides[k]))
-        fresh = self._fresh(view, shape, order)
+        fresh = self.cloner.dense(view.dtype, shape, view.buffer.device, order)
         mapping = index.split(
             [[extents[axis] for axis in sorted(image.axes)] or [1] for image in domain.mapping]
         ).mapping
         store = Store(Access(fresh.buffer, fresh.dtype, fresh.index.substitute(mapping, len(extents))), value)
         return _Unrepeated(fresh, group, (replace(moved, sizes=extents, stores=(store,)).simplified(),))
-
-    def _fresh(self, like: View, shape: tuple[sizes.Size, ...], order: list[int] | None = None) -> View:
-        strides = sizes.contiguous_strides(shape, order)
-        return Buffer(next(self.cloner.names), like.dtype, shape, strides, like.buffer.device).whole
 
     def _attention(self, step: Attention) -> Region:
         keys, values = self._unrepeated(step.k, 1), self._unrepeated(step.v, 1)
@@ -133,13 +129,13 @@ class _Rewriter:
         rows, columns = step.a.shape[1], step.out.shape[2]
         a = step.a.unflatten(0, batch, group)
         runs, shape = index.coalesce(a.shape, [a.index], (1, 2)), (batch, sizes.normal(group * rows), columns)
-        result = self._fresh(step.out, shape).buffer
+        result = self.cloner.dense(step.out.dtype, shape, old.device).buffer
         is_dense = step.out.index == replace(step.out, strides=sizes.contiguous_strides(step.out.shape)).index
         if not is_dense:
             return ()
         steps = matrices.steps
         if len(runs) > 1:  # heads lie within a position, and this copy joins the kernel that makes the queries
-            dense = self._fresh(a, a.shape)
+            dense = self.cloner.dense(a.dtype, a.shape, a.buffer.device)
             steps, a, runs = (*steps, IDENTITY.over(a, dense, step.origins)), dense, [(2, shape[1])]
         a = replace(a, shape=(*shape[:2], a.shape[3]), strides=(a.strides[0], a.strides[runs[0][0]], a.strides[3]))
         call = replace(step.library, op="aten.bmm.default", args=(a, matrices.view), kwargs={}, results=result)

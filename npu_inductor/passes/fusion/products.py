@@ -93,7 +93,7 @@ def _in_parts(product: Matmul, reader: Kernel, cloner: BufferCloner) -> tuple[Re
         solution = index.solve(out.narrow(2, start, width).index, shape, access.index, reader.sizes)
         if not (solution and solution[0].sizes == reader.sizes and access.is_plain and access.dtype == out.dtype):
             return None
-        own = Buffer(next(cloner.names), out.dtype, shape, sizes.contiguous_strides(shape), out.buffer.device).whole
+        own = cloner.dense(out.dtype, shape, out.buffer.device)
         moved[load] = Load(Access(own.buffer, own.dtype, own.index.substitute(solution[1], reader.rank)))
         if epilogue := product.epilogue:
             captured = tuple(view.expand(out.shape).narrow(2, start, width) for view in epilogue.captured)
@@ -152,7 +152,7 @@ def _concatenated(program: Program, results: Sequence[Buffer], cloner: BufferClo
     assert first.library
 
     def fresh(shape: tuple[sizes.Size, ...]) -> Buffer:
-        return Buffer(next(cloner.names), first.a.dtype, shape, sizes.contiguous_strides(shape), results[0].device)
+        return cloner.dense(first.a.dtype, shape, results[0].device).buffer
 
     out, steps, start = fresh((first.a.shape[1], columns)), [s for s in program.steps if s not in products[1:]], 0
     position = steps.index(first)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from npu_inductor.ir import sizes
-from npu_inductor.ir.buffers import Buffer, View
+from npu_inductor.ir.buffers import View
 from npu_inductor.ir.contractions import Lambda, Matmul, adding
 from npu_inductor.ir.index import Index, coalesce
 from npu_inductor.ir.nodes import Call, CallKind
@@ -32,8 +32,7 @@ class _Steps:
         self.step, self.cloner, self.steps = step, cloner, list[Step]()
 
     def new(self, dtype: torch.dtype, *shape: Size) -> View:
-        strides = sizes.contiguous_strides(shape)
-        return Buffer(next(self.cloner.names), dtype, shape, strides, self.step.out.buffer.device).whole
+        return self.cloner.dense(dtype, shape, self.step.out.buffer.device)
 
     def dense(self, view: View, dtype: torch.dtype) -> View:
         if view.dtype == dtype and _is_dense(view):

@@ -49,8 +49,7 @@ class Weight(NamedTuple):
     def computed(self, value: Value, axes: list[int], dtype: torch.dtype, cloner: BufferCloner) -> tuple[View, Kernel]:
         """Stores a value densely along these axes, outside which it is constant. Returns it over all the axes."""
         shape, rank = tuple(self.kernel.sizes[axis] for axis in axes), len(axes)
-        device = self.kernel.stores[0].access.buffer.device
-        whole = Buffer(next(cloner.names), dtype, shape, sizes.contiguous_strides(shape), device).whole
+        whole = cloner.dense(dtype, shape, self.kernel.stores[0].access.buffer.device)
         mapping = [Index.axis(axes.index(axis) if axis in axes else -1, rank) for axis in range(self.kernel.rank)]
         kernel = self.holding(value).over(shape, rank, mapping)
         store = Store(Access(whole.buffer, dtype, whole.index), kernel.stores[0].value)

@@ -4,7 +4,6 @@ The rows are queries, or with few queries the heads of a group, which then read 
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -53,11 +52,8 @@ def split_keys(step: Attention, target: TritonTarget, cloner: BufferCloner) -> R
     if alone_us - alone_us / parts < 2 * costs.kernel_us:
         return (step,)
 
-    def scratch(shape: tuple[sz.Size, ...], order: Sequence[int] | None = None) -> View:
-        strides = sz.contiguous_strides(shape, order)
-        return Buffer(next(cloner.names), F32, shape, strides, step.out.buffer.device).whole
-
-    outs, sums = scratch((*step.out.shape, parts), (0, 1, 2, 4, 3)), scratch((*step.out.shape[:3], parts))
+    outs = cloner.dense(F32, (*step.out.shape, parts), step.out.buffer.device, (0, 1, 2, 4, 3))
+    sums = cloner.dense(F32, (*step.out.shape[:3], parts), step.out.buffer.device)
     fields = vars(replace(step, out=outs, logsumexp=sums, empty_logsumexp=-math.inf))
     return PartialAttention(**fields), *_combine(step, outs, sums)
 
