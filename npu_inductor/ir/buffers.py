@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from npu_inductor.ir.index import Index
-from npu_inductor.ir.sizes import Size, hint, normal, product
+from npu_inductor.ir.sizes import Size, contiguous_strides, hint, normal, product
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,11 @@ class View:
     def index(self) -> Index:
         """Returns its address in a kernel that has an axis for each dim."""
         return Index(tuple(0 if size == 1 else s for size, s in zip(self.shape, self.strides)), self.offset)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Tells whether it is dense and row-major. The stride of a dim of size 1 does not count."""
+        return self.index == replace(self, strides=contiguous_strides(self.shape)).index
 
     def expand(self, shape: tuple[Size, ...]) -> "View":
         # A symbolic size that was 1 when it met another size is guarded to stay 1, whatever its expression.

@@ -130,8 +130,7 @@ class _Rewriter:
         a = step.a.unflatten(0, batch, group)
         runs, shape = index.coalesce(a.shape, [a.index], (1, 2)), (batch, sizes.normal(group * rows), columns)
         result = self.cloner.dense(step.out.dtype, shape, old.device).buffer
-        is_dense = step.out.index == replace(step.out, strides=sizes.contiguous_strides(step.out.shape)).index
-        if not is_dense:
+        if not step.out.is_contiguous:
             return ()
         steps = matrices.steps
         if len(runs) > 1:  # heads lie within a position, and this copy joins the kernel that makes the queries

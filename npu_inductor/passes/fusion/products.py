@@ -122,7 +122,7 @@ def concatenate_weights(program: Program, context: Context) -> Program:
         is_plain = not step.epilogue or ((bias := _bias(step)) is not None and is_frozen(bias))
         is_steady = writers[step.a.buffer] == writers[step.out.buffer] == 1 and step.out.buffer not in results
         if is_for_library and is_plain and is_steady and is_frozen(step.b) and not sizes.symbols(step.b.shape):
-            if step.b.shape[2] % _ALIGNED == 0 and step.out.buffer.whole.index == _dense(step.out.buffer).index:
+            if step.b.shape[2] % _ALIGNED == 0 and step.out.buffer.whole.is_contiguous:
                 groups[step.a].append(step)
     cloner = BufferCloner(program)
     for products in groups.values():
@@ -139,10 +139,6 @@ def _bias(product: Matmul) -> View | None:
     rows = addend.expand(product.out.shape)
     is_bias = product.epilogue == adding(addend) and not rows.index.strides[1] and addend.dtype == product.a.dtype
     return rows.select(0, 0).select(0, 0) if is_bias else None
-
-
-def _dense(like: Buffer) -> View:
-    return replace(like.whole, strides=sizes.contiguous_strides(like.shape))
 
 
 def _concatenated(program: Program, results: Sequence[Buffer], cloner: BufferCloner) -> Program:

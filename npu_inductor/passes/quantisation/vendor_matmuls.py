@@ -35,7 +35,7 @@ class _Steps:
         return self.cloner.dense(dtype, shape, self.step.out.buffer.device)
 
     def dense(self, view: View, dtype: torch.dtype) -> View:
-        if view.dtype == dtype and _is_dense(view):
+        if view.dtype == dtype and view.is_contiguous:
             return replace(view, strides=sizes.contiguous_strides(view.shape))
         copy = self.new(dtype, *view.shape)
         self.steps.append(_copying(view).over(view, copy, self.step.origins))
@@ -48,7 +48,7 @@ class _Steps:
 
     def call(self, name: str, args: tuple[object, ...], then: Lambda | None = None, **kwargs: object) -> list[Step]:
         out, origins = self.step.out.select(0, 0), self.step.origins
-        is_whole = _is_dense(out) and out.buffer.shape == out.shape and not then
+        is_whole = out.is_contiguous and out.buffer.shape == out.shape and not then
         result = out if is_whole else self.new(out.dtype, *out.shape)
         self.steps.append(Call(f"npu.{name}.default", args, kwargs, result.buffer, origins[0], CallKind.LIBRARY))
         if result is not out:
@@ -60,10 +60,6 @@ def _copying(view: View) -> Lambda:
     return Lambda(Parameter(0, STORAGE[view.dtype][0]))
 
 
-def _is_dense(view: View) -> bool:
-    return view.index.strides == replace(view, strides=sizes.contiguous_strides(view.shape)).index.strides
-
-
 def _is_within_limits(step: Matmul) -> bool:
     """The ops take one matrix, and none that is empty. Only a size that is known can be held to the longest side."""
     (batch, rows, depth), columns = step.a.shape, step.out.shape[2]
@@ -73,7 +69,7 @@ def _is_within_limits(step: Matmul) -> bool:
 
 def of_integers(step: Matmul, cloner: BufferCloner) -> list[Step] | None:
     right = step.b.select(0, 0)
-    is_plain = _is_dense(right) or _is_dense(right.permute([1, 0]))
+    is_plain = right.is_contiguous or right.permute([1, 0]).is_contiguous
     if not (_is_within_limits(step) and is_plain and step.a.dtype == right.dtype == torch.int8):
         return None
     steps = _Steps(step, cloner)
@@ -98,13 +94,13 @@ def weight_only(step: Matmul, weight: Weight, words: Load, formula: Formula, clo
     group = 0 if groups == 1 else sizes.divide(depth, groups)
     if not isinstance(group, int) or group % _GROUP_UNIT:
         return None
-    steps, is_transposed = _Steps(step, cloner), not _is_dense(matrix)
+    steps, is_transposed = _Steps(step, cloner), not matrix.is_contiguous
 
     def factor(value: Value) -> View:
         """Gives it as [groups, n], transposed if the weight is."""
         order = [*weight.axes(COLUMNS), *grouping] if is_transposed else [*grouping, *weight.axes(COLUMNS)]
         load = stored(value)
-        if not (load and load.access.dtype == dtype and _is_dense((view := weight.view(load)).permute(order))):
+        if not (load and load.access.dtype == dtype and (view := weight.view(load)).permute(order).is_contiguous):
             view, kernel = weight.computed(value, order, dtype, cloner)
             steps.steps.append(kernel)
         if not group:
