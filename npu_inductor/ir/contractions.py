@@ -407,7 +407,7 @@ class AttentionBackward(Attention):
         return super().flops * 5 // 2
 
 
-IDENTITY = Lambda(Parameter(0, torch.float32))  # `Lambda.at` gives back an argument of any type
+IDENTITY = Lambda(Parameter(0, torch.float32))  # `at` and `over` pass on an argument of any type
 
 
 def adding(addend: View) -> Lambda:

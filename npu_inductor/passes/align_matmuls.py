@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from npu_inductor.ir import dependence, sizes
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import Lambda, Matmul
-from npu_inductor.ir.kernel import Kernel
+from npu_inductor.ir.contractions import IDENTITY, Lambda, Matmul
 from npu_inductor.ir.nodes import Call, Program
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import F32
 from npu_inductor.ir.sizes import Size
 from npu_inductor.ir.steps import Origin, Region, Step
-from npu_inductor.ir.values import Const, Parameter
+from npu_inductor.ir.values import Const
 from npu_inductor.passes import Context
 
 _OPS = ("aten.mm.default", "aten.addmm.default")
@@ -85,7 +84,7 @@ class _Aligner:
             self.steps.append(replace(call, args=args, results=product.buffer))
             if product is not out:
                 part = out.narrow(1, start, sizes.apply("min", width, columns))
-                copies.append(_copy(replace(product, shape=part.shape), part, call.origin))
+                copies.append(IDENTITY.over(replace(product, shape=part.shape), part, (call.origin,)))
         self.steps += copies
         return True
 
@@ -102,13 +101,9 @@ class _Aligner:
                     margin = inside.narrow(dim, size, shape[dim] - size)
                     self.steps.append(Lambda(Const(0, F32)).over(margin, margin, (origin,)))
                     inside = inside.narrow(dim, 0, size)
-            self.steps.append(_copy(view, inside, origin))
+            self.steps.append(IDENTITY.over(view, inside, (origin,)))
         return self.padded[view, shape]
 
 
 def _is_transposed(matrix: View) -> bool:
     return matrix.strides[0] == 1 != matrix.strides[1]
-
-
-def _copy(source: View, destination: View, origin: Origin) -> Kernel:
-    return Lambda(Parameter(0, F32)).over(source, destination, (origin,))

@@ -12,12 +12,12 @@ from npu_inductor.ir import dependence, sizes
 from npu_inductor.ir.buffers import View
 from npu_inductor.ir.contractions import (
     CHANNELS_LAST,
+    IDENTITY,
     Attention,
     AttentionBackward,
     Contraction,
     Convolution,
     GroupedMatmul,
-    Lambda,
     Matmul,
     Product,
     QuantisedMatmul,
@@ -27,7 +27,6 @@ from npu_inductor.ir.nodes import Call, CallKind, Program
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import F32, STORAGE
 from npu_inductor.ir.steps import Effect, Region, Resource, Step
-from npu_inductor.ir.values import Parameter
 from npu_inductor.passes import Context
 from npu_inductor.passes.fusion.epilogues import place
 from npu_inductor.targets.base import Target
@@ -207,13 +206,9 @@ def unfused(step: Product, cloner: BufferCloner) -> Region:
     bare, before, after = replace(step, prologue=None, epilogue=None), list[Step](), list[Step]()
     if step.prologue or (step.b.dtype != step.a.dtype and step.b.dtype.is_floating_point):
         bare = replace(bare, b=cloner.dense(step.a.dtype, step.b.shape, step.b.buffer.device))
-        before.append((step.prologue or _identity(step.b)).over(step.b, bare.b, step.origins))
+        before.append((step.prologue or IDENTITY).over(step.b, bare.b, step.origins))
     product = cloner.dense(STORAGE[step.a.dtype][0], step.out.shape, step.out.buffer.device, order)
     if step.epilogue or (step.out.dtype, step.out.index) != (product.dtype, product.index):
         bare = replace(bare, out=product)
-        after.append((step.epilogue or _identity(product)).over(product, step.out, step.origins))
+        after.append((step.epilogue or IDENTITY).over(product, step.out, step.origins))
     return (*before, bare, *after)
-
-
-def _identity(source: View) -> Lambda:
-    return Lambda(Parameter(0, STORAGE[source.dtype][0]))

@@ -6,11 +6,11 @@ import torch
 
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.contractions import Lambda, Matmul, adding
+from npu_inductor.ir.contractions import IDENTITY, Lambda, Matmul, adding
 from npu_inductor.ir.index import Index, coalesce
 from npu_inductor.ir.nodes import Call, CallKind
 from npu_inductor.ir.rewriting import BufferCloner
-from npu_inductor.ir.scalar_ops import F32, I32, STORAGE
+from npu_inductor.ir.scalar_ops import F32, I32
 from npu_inductor.ir.sizes import Size
 from npu_inductor.ir.steps import Step
 from npu_inductor.ir.values import Const, Load, Parameter, Value
@@ -38,7 +38,7 @@ class _Steps:
         if view.dtype == dtype and view.is_contiguous:
             return replace(view, strides=sizes.contiguous_strides(view.shape))
         copy = self.new(dtype, *view.shape)
-        self.steps.append(_copying(view).over(view, copy, self.step.origins))
+        self.steps.append(IDENTITY.over(view, copy, self.step.origins))
         return copy
 
     def one(self, dtype: torch.dtype) -> View:
@@ -52,12 +52,8 @@ class _Steps:
         result = out if is_whole else self.new(out.dtype, *out.shape)
         self.steps.append(Call(f"npu.{name}.default", args, kwargs, result.buffer, origins[0], CallKind.LIBRARY))
         if result is not out:
-            self.steps.append((then or _copying(out)).over(result.unsqueeze(0), self.step.out, origins))
+            self.steps.append((then or IDENTITY).over(result.unsqueeze(0), self.step.out, origins))
         return self.steps
-
-
-def _copying(view: View) -> Lambda:
-    return Lambda(Parameter(0, STORAGE[view.dtype][0]))
 
 
 def _is_within_limits(step: Matmul) -> bool:
