@@ -15,9 +15,10 @@ from npu_inductor.errors import OptionError
 from npu_inductor.frontend.dynamo.torch_api import example_value, is_known
 from npu_inductor.frontend.higher_order_ops import all_nodes, graph_modules
 from npu_inductor.frontend.lower.graph import origin_of
+from npu_inductor.ir.contractions import MATRIX_FLOATS
 from npu_inductor.ir.steps import Origin
 from npu_inductor.options import Options
-from npu_inductor.passes.select_implementation import ELEMENTS, is_decoding
+from npu_inductor.passes.select_implementation import is_decoding
 from npu_inductor.targets import selection
 
 _ATTENTION = (torch.ops.aten.scaled_dot_product_attention.default, F.scaled_dot_product_attention)
@@ -109,7 +110,7 @@ def _is_generated(node: fx.Node, options: Options) -> bool:
 def _why_not(q: Tensor, k: Tensor, v: Tensor, result: Tensor) -> str:
     if result.requires_grad:
         return "no kernel computes its gradient"
-    if result.dtype not in ELEMENTS:
+    if result.dtype not in MATRIX_FLOATS:
         return f"no kernel takes {result.dtype}"
     if not q.dim() == k.dim() == v.dim() == result.dim() <= 4:
         return "its tensors differ in their number of dims, or have more than four"

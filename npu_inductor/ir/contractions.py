@@ -26,6 +26,7 @@ from npu_inductor.plan.def_use import leaves
 
 Pair = tuple[Size, Size]  # along the height and the width
 CHANNELS_LAST = (0, 2, 3, 1)
+MATRIX_FLOATS = (F32, torch.bfloat16, torch.float16)  # the float types that our own contractions take
 
 
 @dataclass(frozen=True)

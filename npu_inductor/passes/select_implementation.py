@@ -13,6 +13,7 @@ from npu_inductor.ir.buffers import View
 from npu_inductor.ir.contractions import (
     CHANNELS_LAST,
     IDENTITY,
+    MATRIX_FLOATS,
     Attention,
     AttentionBackward,
     Contraction,
@@ -31,7 +32,6 @@ from npu_inductor.passes import Context
 from npu_inductor.passes.fusion.epilogues import place
 from npu_inductor.targets.base import Target
 
-ELEMENTS = (torch.float32, torch.bfloat16, torch.float16)
 # From these sizes on a product is bound by arithmetic, of which a matrix unit has several times more than vectors have.
 _TILE_ROWS, _TILE_SIDE = 32, 256
 FEW_ROWS = 16  # one tile of a matrix unit holds them, and memory bounds their product
@@ -53,7 +53,7 @@ def has_routine(step: Contraction, target: Target) -> bool:
         case Matmul(a=a, b=b):
             large = sizes.hint(a.shape[1]) >= _TILE_ROWS and min(map(sizes.hint, b.shape[1:])) >= _TILE_SIDE
             for_tiles = large and a.dtype == torch.bfloat16 and target.has_bf16_tiles and step.library is not None
-            return a.dtype in ELEMENTS and not for_tiles
+            return a.dtype in MATRIX_FLOATS and not for_tiles
         case Convolution(a=a, b=b, groups=groups):
             return a.dtype == F32 and (groups == 1 or groups == a.shape[1] == b.shape[0]) and not sizes.symbols(b.shape)
         case Attention(q=q, k=k, v=v):
@@ -61,7 +61,9 @@ def has_routine(step: Contraction, target: Target) -> bool:
             grouped = k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0] and sizes.divide(q.shape[1], k.shape[1])
             rows_dense = all(view.strides[3] == 1 for view in views if view.rank == 4)
             is_plain = k.shape == v.shape and (step.score_mod is None or step.mask is not None)
-            return bool(q.dtype in ELEMENTS and grouped and rows_dense and (is_forward or is_plain) and step.logsumexp)
+            return bool(
+                q.dtype in MATRIX_FLOATS and grouped and rows_dense and (is_forward or is_plain) and step.logsumexp
+            )
     return False
 
 
@@ -73,7 +75,7 @@ def why_not_generated(step: Contraction, target: Target) -> str:
         return "" if has_routine(replace(step, library=None), target) else "no routine takes its types and layout"
     match step:
         case Matmul(a=a):
-            return "" if a.dtype in (*ELEMENTS, torch.int8) else f"a matrix unit takes no {a.dtype}"
+            return "" if a.dtype in (*MATRIX_FLOATS, torch.int8) else f"a matrix unit takes no {a.dtype}"
         case AttentionBackward():
             return "no kernel computes this gradient"
         case Attention(q=q, k=k, v=v):
@@ -81,7 +83,11 @@ def why_not_generated(step: Contraction, target: Target) -> str:
                 return "its gradient needs statistics in the library's own form"
             if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0]:
                 return "its tensors differ in their batch or heads"
-            return "" if q.dtype == k.dtype == v.dtype and q.dtype in ELEMENTS else f"a matrix unit takes no {q.dtype}"
+            return (
+                ""
+                if q.dtype == k.dtype == v.dtype and q.dtype in MATRIX_FLOATS
+                else f"a matrix unit takes no {q.dtype}"
+            )
         case GroupedMatmul():
             return ""
     return f"no template generates {step.title}"

@@ -1,13 +1,11 @@
 """Lowers grouped matmuls, whose offsets stay on the device: torch's, and transformers' for other dtypes."""
 
-import torch
-
 from npu_inductor.frontend.lower.builder import Builder
 from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.frontend.lowerings.toolkit import decline_if
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.contractions import GroupedMatmul, Grouping
-from npu_inductor.ir.scalar_ops import F32, I32, I64
+from npu_inductor.ir.contractions import MATRIX_FLOATS, GroupedMatmul, Grouping
+from npu_inductor.ir.scalar_ops import I32, I64
 from npu_inductor.plan.reasons import Reason, Unsupported
 
 
@@ -19,7 +17,7 @@ def _multiply(b: Builder, out: View, x: View, y: View, ends: View) -> View:
     """Multiplies group by group. A matrix is cut where it meets a batch, and two matrices along their shared dim."""
     if b.options.matmul == "library":
         raise Unsupported(Reason.OPTION, 'matmul is "library"')
-    decline_if(not (x.dtype == y.dtype and x.dtype in (F32, torch.bfloat16, torch.float16)), "these dtypes")
+    decline_if(not (x.dtype == y.dtype and x.dtype in MATRIX_FLOATS), "these dtypes")
     decline_if(ends.dtype not in (I32, I64), "offsets that are no integers")
     if 0 in (*x.shape, *y.shape, *ends.shape):
         return b.copy(out, 0)

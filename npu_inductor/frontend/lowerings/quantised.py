@@ -11,18 +11,16 @@ from npu_inductor.frontend.lowerings.registry import lowering
 from npu_inductor.frontend.lowerings.toolkit import assert_at_call, decline_if, flattened
 from npu_inductor.ir import sizes
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.contractions import Matmul
+from npu_inductor.ir.contractions import MATRIX_FLOATS, Matmul
 from npu_inductor.ir.scalar_ops import F32, I32
 from npu_inductor.ir.sizes import Size
 from npu_inductor.ir.values import cast, op
 from npu_inductor.passes.quantisation.vendor_matmuls import scaling
 
-_FLOATS = (F32, torch.bfloat16, torch.float16)
-
 
 def _require(b: Builder, x: View, out: View, *equal: tuple[Size, Size]) -> None:
     decline_if(b.options.matmul == "library", 'matmul is "library"')
-    decline_if(x.dtype not in _FLOATS or 0 in (*x.shape, *out.shape), "an empty product, or one in another type")
+    decline_if(x.dtype not in MATRIX_FLOATS or 0 in (*x.shape, *out.shape), "an empty product, or one in another type")
     for left, right in equal:
         holds = sizes.apply("eq", left, right)
         decline_if(holds is False, "shapes that eager refuses")

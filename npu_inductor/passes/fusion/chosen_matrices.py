@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-import torch
-
 from npu_inductor.ir import dependence, index, sizes
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.contractions import GroupedMatmul, Grouping, Matmul
+from npu_inductor.ir.contractions import MATRIX_FLOATS, GroupedMatmul, Grouping, Matmul
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Program
@@ -51,7 +49,7 @@ def _grouped(step: Matmul, gathers: dict[Resource, Kernel], cloner: BufferCloner
     """Returns the steps that replace a matmul, or none if its larger operand is not a batch of gathered matrices."""
     a, b = step.a, step.b
     is_plain = not (step.prologue or step.consumer or step.when) and b.rank == 3 and 0 not in (*a.shape, *b.shape)
-    if not (is_plain and a.dtype == b.dtype and a.dtype in (F32, torch.bfloat16, torch.float16)):
+    if not (is_plain and a.dtype == b.dtype and a.dtype in MATRIX_FLOATS):
         return ()
     is_left = sizes.hint(a.numel) > sizes.hint(b.numel)
     a, b = (b.permute(_TRANSPOSE), a.permute(_TRANSPOSE)) if is_left else (a, b)

@@ -8,7 +8,7 @@ import math
 from npu_inductor.ir import nodes
 from npu_inductor.ir import sizes as sz
 from npu_inductor.ir.buffers import View
-from npu_inductor.ir.contractions import Matmul
+from npu_inductor.ir.contractions import MATRIX_FLOATS, Matmul
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.steps import Region, Step, all_steps
@@ -16,7 +16,7 @@ from npu_inductor.ir.values import Access, Load, Reduce
 from npu_inductor.passes import Context
 from npu_inductor.passes.extents import ample
 from npu_inductor.passes.loops.trips import is_affine, moves
-from npu_inductor.passes.select_implementation import ELEMENTS, unfused
+from npu_inductor.passes.select_implementation import unfused
 from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.targets.base import Target
 
@@ -123,7 +123,7 @@ def reduce_products(program: nodes.Program, context: Context) -> nodes.Program:
 
 def _is_plain(product: Matmul) -> bool:
     views = (product.a, product.b, product.out)
-    return not product.consumer and all(v.rank == 3 and v.dtype in ELEMENTS and 0 not in v.shape for v in views)
+    return not product.consumer and all(v.rank == 3 and v.dtype in MATRIX_FLOATS and 0 not in v.shape for v in views)
 
 
 def _fuses(step: Step, loop: nodes.For) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from npu_inductor.ir import dependence, nodes, sizes
 from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import GroupedMatmul, Grouping, Lambda, Matmul, QuantisedMatmul
+from npu_inductor.ir.contractions import MATRIX_FLOATS, GroupedMatmul, Grouping, Lambda, Matmul, QuantisedMatmul
 from npu_inductor.ir.index import Index, coalesce
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.nodes import Program
@@ -27,7 +27,7 @@ from npu_inductor.passes.quantisation.formulas import Formula, formula_of, is_in
 from npu_inductor.passes.quantisation.lookups import fuse_lookup
 from npu_inductor.passes.quantisation.weights import BATCH, COLUMNS, DEPTH, WORDS, Producers, Weight
 
-_FLOATS, _BYTES = (F32, torch.bfloat16, torch.float16), (torch.int8, torch.uint8)
+_BYTES = (torch.int8, torch.uint8)
 _MOST_DIGITS = 4  # of a coordinate, in the host's routine
 _MOST_PRODUCTS = 8  # that stand for one
 
@@ -63,7 +63,7 @@ class _Fuser:
             elif type(step) is Matmul and not step.prologue and 0 not in (*step.a.shape, *step.b.shape):
                 if step.a.dtype in _BYTES:
                     fused = self._integers(step, step)
-                elif step.a.dtype in _FLOATS:
+                elif step.a.dtype in MATRIX_FLOATS:
                     fused = self._weight_only(step, step) or self._weight_only(_transposed(step), step)
             elif isinstance(step, GroupedMatmul) and not self.target.has_routines:
                 fused = self._experts(step)
@@ -128,10 +128,10 @@ class _Fuser:
             varies = weight.holding(value).axes_of[value]
             # The axes that count groups. Any before one along which the factor varies is among them.
             outer = [[axis for axis in axes if varies & set(axes[axes.index(axis) :])] for axes in (depth, columns)]
-            if (load := stored(value)) and load.access.dtype in (*_FLOATS, *_BYTES):
+            if (load := stored(value)) and load.access.dtype in (*MATRIX_FLOATS, *_BYTES):
                 if all(len(coalesce(weight.kernel.sizes, [load.access.index], axes)) <= 1 for axes in outer):
                     return weight.view(load)
-            dtype = next((own for own in _FLOATS[1:] if is_in(value, own)), F32)
+            dtype = next((own for own in (torch.bfloat16, torch.float16) if is_in(value, own)), F32)
             view, kernel = weight.computed(value, [*varies & {0}, *outer[0], *outer[1]], dtype, self.cloner)
             steps.append(kernel)
             return view
