@@ -179,6 +179,13 @@ class Kernel(Step):
         moved = self.rewrite(reindex=cache(lambda index: index.substitute(mapping, rank)))
         return replace(moved, sizes=tuple(sizes), outer=outer)
 
+    def predicated(self, when: Value | None) -> "Kernel":
+        """Returns the kernel under the predicate of a contraction or a loop, whose addresses have no axes."""
+        if when is None:
+            return self
+        holder = Kernel((), 0, (), when=when).rewrite(reindex=lambda index: Index.constant(index.offset, self.rank))
+        return replace(self, when=holder.when)
+
     def simplified(self) -> "Kernel":
         """Coalesces the axes, and orders them as memory is. Inner axes of a scatter keep their order."""
         outer, inner = list(range(self.outer)), list(range(self.outer, self.rank))

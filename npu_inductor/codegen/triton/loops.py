@@ -41,9 +41,7 @@ class LoopSchedule:
 
     def render(self) -> str:
         writer, scope, kernel = self.writer, self.scope, self.kernel
-        predicate = None if kernel.when is None else writer.evaluate(kernel.when).text
-        for axis in scope.dims(scope.tiling.whole):
-            scope.lines.append(f"i{axis} = tl.arange(0, {scope.extent(axis)}){self.widening}")
+        predicate = self._start_prologue()
         self._start_sums()
         prologue = scope.take_lines()
 
@@ -94,6 +92,14 @@ class LoopSchedule:
         patterns = self.writer.memory.patterns
         stored = sum(patterns[one.access].footprint(kernel) * (repeats if one.combiner else 1) for one in kernel.stores)
         return stored + sum(patterns[load.access].footprint(kernel) for load in loads)
+
+    def _start_prologue(self) -> str | None:
+        """Writes the predicate and the coordinates of the axes that a tile spans, and returns the predicate."""
+        writer, scope, kernel = self.writer, self.scope, self.kernel
+        predicate = None if kernel.when is None else writer.evaluate(kernel.when).text
+        for axis in scope.dims(scope.tiling.whole):
+            scope.lines.append(f"i{axis} = tl.arange(0, {scope.extent(axis)}){self.widening}")
+        return predicate
 
     def _start_sums(self) -> None:
         """Clears the program's sums across the rows. They are on chip if a row is, and otherwise in memory."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from npu_inductor.codegen import templates
-from npu_inductor.codegen.triton.contractions.fragments import Fragments, power_of_two, predicated, spanning
+from npu_inductor.codegen.triton.contractions.fragments import Fragments, power_of_two, spanning
 from npu_inductor.codegen.triton.contractions.template import Constants, Grid, Template, Tiles, neighbours
 from npu_inductor.codegen.triton.scope import TYPES, Tile
 from npu_inductor.ir import sizes as sz
@@ -76,7 +76,7 @@ def _combine(step: Attention, outs: View, sums: View) -> list[Kernel]:
         top, _, total = weighing(Load(access(sums)))
         value = where(total.eq(0), step.empty_logsumexp, top + op("log", total))
         kernels.append(Kernel(sums.shape, 3, (Store(access(step.logsumexp, 3), value),), step.origins))
-    return [predicated(kernel.simplified(), step.when) for kernel in kernels]
+    return [kernel.simplified().predicated(step.when) for kernel in kernels]
 
 
 def _sizes(step: Attention) -> tuple[sz.Size, ...]:
@@ -152,7 +152,7 @@ class AttentionTemplate(Template):
         block = (at[BATCH], head, at[QUERY_BLOCK], at[KEY_BLOCK])
         span = (at[BATCH], at[HEAD], at[QUERY_BLOCK])
         return _Pieces(
-            predicated(matrix(step.q, head, (rows, DEPTH), QUERY, DEPTH), step.when),
+            matrix(step.q, head, (rows, DEPTH), QUERY, DEPTH).predicated(step.when),
             matrix(step.k, at[HEAD], (DEPTH, KEY), KEY, DEPTH),
             matrix(step.v, at[HEAD], (KEY, FEATURE), KEY, FEATURE),
             computing(score),

@@ -146,14 +146,6 @@ def spanning(access: Access, sizes: Sequence[sz.Size], dims: Dims) -> Access:
     return access._replace(index=Index(tuple(strides), access.index.offset))
 
 
-def predicated(kernel: Kernel, when: Value | None) -> Kernel:
-    """Returns the kernel under a contraction's predicate, whose addresses have no axes."""
-    if when is None:
-        return kernel
-    holder = Kernel((), 0, (), when=when).rewrite(reindex=lambda address: Index.constant(address.offset, kernel.rank))
-    return replace(kernel, when=holder.when)
-
-
 def power_of_two(size: sz.Size, least: int, most: int) -> int:
     """Gives the smallest power of two within the limits that covers a typical value of the size."""
     return min(most, max(least, 1 << (max(sz.hint(size), 1) - 1).bit_length()))

@@ -60,7 +60,7 @@ class GroupedTemplate(Template):
         if step.out.shape[0] == 1:
             result = result._replace(index=result.index._replace(strides=(1, *result.index.strides[1:])))
         store = Store(result, cast(total, step.out.dtype))
-        self.kernel = matmul.predicated(Kernel(extents, 3, (store,), step.origins), step.when)
+        self.kernel = Kernel(extents, 3, (store,), step.origins).predicated(step.when)
 
     def kernels(self) -> tuple[Kernel, ...]:
         return (self.kernel,)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from npu_inductor.codegen import templates
-from npu_inductor.codegen.triton.contractions.fragments import Fragments, power_of_two, predicated, spanning
+from npu_inductor.codegen.triton.contractions.fragments import Fragments, power_of_two, spanning
 from npu_inductor.codegen.triton.contractions.template import Constants, Grid, Template, Tiles, neighbours
 from npu_inductor.codegen.triton.scope import TYPES
 from npu_inductor.ir import index
@@ -124,7 +124,7 @@ def product_kernel(parts: Sequence[Matmul], consumer: Kernel | None, when: Value
 
     kernel = reader.rewrite(supplied)
     stores = tuple(store._replace(access=spanning(store.access, sizes, (m, n))) for store in kernel.stores)
-    return predicated(replace(kernel, stores=stores), when)
+    return replace(kernel, stores=stores).predicated(when)
 
 
 class ProductText(NamedTuple):

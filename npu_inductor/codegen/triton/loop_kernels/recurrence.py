@@ -8,8 +8,7 @@ from npu_inductor.codegen.triton.loops import LoopSchedule
 from npu_inductor.codegen.triton.passes.variants import KernelVariant
 from npu_inductor.codegen.triton.scope import Tile
 from npu_inductor.ir import sizes as sz
-from npu_inductor.ir.index import Index
-from npu_inductor.ir.kernel import Kernel, Store
+from npu_inductor.ir.kernel import Store
 from npu_inductor.ir.nodes import For
 from npu_inductor.ir.scalar_ops import BOOL, I64
 from npu_inductor.ir.sweeps import schedule
@@ -23,8 +22,7 @@ def as_carried(variant: KernelVariant, when: Value | None) -> KernelVariant:
     """Puts the kernel under the loop's predicate, and rounds each stored value as memory would."""
     kernel = variant.kernel
     stores = tuple(store._replace(value=cast(store.value, store.access.dtype)) for store in kernel.stores)
-    predicate = Kernel((), 0, (), when=when).rewrite(reindex=lambda index: Index.constant(index.offset, kernel.rank))
-    return variant._replace(kernel=replace(kernel, stores=stores, when=predicate.when))
+    return variant._replace(kernel=replace(kernel, stores=stores, when=None).predicated(when))
 
 
 class RecurrenceSchedule(LoopSchedule):
@@ -44,9 +42,7 @@ class RecurrenceSchedule(LoopSchedule):
 
     def render(self) -> str:
         writer, scope, kernel = self.writer, self.scope, self.kernel
-        predicate = None if kernel.when is None else writer.evaluate(kernel.when).text
-        for axis in scope.dims(scope.tiling.whole):
-            scope.lines.append(f"i{axis} = tl.arange(0, {scope.extent(axis)}){self.widening}")
+        predicate = self._start_prologue()
         prologue = scope.take_lines()
 
         tiles = self._outer_coordinates()
