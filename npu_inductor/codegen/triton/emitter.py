@@ -1,6 +1,7 @@
 """Turns each `Dispatch` and each `Templated` contraction into Triton source and the plan's steps that launch it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from npu_inductor import plan
 from npu_inductor.codegen.emitter import Emitter
@@ -30,7 +31,14 @@ from npu_inductor.targets.triton import TritonTarget
 
 # Longer than any estimated time, so that a variant with an estimate has more merit than one with plain True.
 _NEVER = 1e30
-_Form = tuple[str, plan.Computed, list[plan.Variable | plan.Computed]]  # a kernel's name, merit and arguments
+
+
+class _Form(NamedTuple):
+    """Holds one of the kernels that a launch chooses among."""
+
+    name: str
+    merit: plan.Computed
+    arguments: list[plan.Variable | plan.Computed]
 
 
 class TritonEmitter(Emitter):
@@ -70,7 +78,7 @@ class TritonEmitter(Emitter):
         """Returns a chain of host branches with one split in each."""
         chain: tuple[plan.Step, ...] = ()
         for split in reversed(step.splits):
-            launches = [self._launch(variants) for variants in split.launches]
+            launches = [_launch([*map(self._write, variants)]) for variants in split.launches]
             if sz.hint(split.wanted):  # the first that is wanted at the example's sizes comes last
                 self.names[step] = [launch.kernel for launch in launches]
             freed = [plan.Free(tuple(buffer.name for buffer in split.scratch))] if split.scratch else []
@@ -107,11 +115,8 @@ class TritonEmitter(Emitter):
             forms = [self._on_one_core(step, chosen) for chosen in ends]
         else:
             forms = [self._recurrence(step, variant) for own in variants.values() for variant in own]
-        by_name = {name: (merit, arguments) for name, merit, arguments in forms}
-        first, *others = by_name
-        self.names[step] = [first]
-        args = (arg for merit, own in by_name.values() for arg in ([merit, *own] if others else own))
-        return plan.Launch(first, tuple(args), tuple(others))
+        self.names[step] = [forms[0].name]
+        return _launch([*{form.name: form for form in forms}.values()])
 
     def _on_one_core(self, step: LoopKernel, variants: Mapping[Step, KernelVariant]) -> _Form:
         writer = LoopWriter(step, variants, self.target, self.fault_code, follows_checks=bool(self.faults))
@@ -126,7 +131,8 @@ class TritonEmitter(Emitter):
             buffer_bytes=writer.buffer_bytes,
             bytes_moved=writer.bytes_moved,
         )
-        return name, plan.Computed(sz.to_plain(all_of(one.serves for one in variants.values()))), writer.arguments
+        serves = all_of(one.serves for one in variants.values())
+        return _Form(name, plan.Computed(sz.to_plain(serves)), writer.arguments)
 
     def _recurrence(self, step: LoopKernel, variant: KernelVariant) -> _Form:
         assert isinstance(step.loop, For)
@@ -145,10 +151,10 @@ class TritonEmitter(Emitter):
             buffer_bytes=scope.tiling.buffer_bytes,
             bytes_moved=loops.bytes_moved(),
         )
-        return name, _merit(variant), scope.arguments
+        return _Form(name, _merit(variant), scope.arguments)
 
     def _contraction(self, step: Templated) -> plan.Launch:
-        names, args = [], list[plan.Variable | plan.Computed]()
+        forms = []
         # Timing runs a kernel many times, which only one that overwrites its results can bear.
         may_be_timed = step.when is None and step.reads.isdisjoint(step.writes)
         for kernels, index_type, (constants, candidates, serves) in step.variants:
@@ -166,20 +172,11 @@ class TritonEmitter(Emitter):
                 candidates=candidates if may_be_timed else (),
                 bytes_moved=step.bytes_moved,
             )
-            names.append(name)
-            args += [plan.Computed(sz.to_plain(serves))] * (len(step.variants) > 1) + scope.arguments
-        self.names[step] = names[:1]
-        return plan.Launch(names[0], tuple(args), tuple(names[1:]))
+            forms.append(_Form(name, plan.Computed(sz.to_plain(serves)), scope.arguments))
+        self.names[step] = [forms[0].name]
+        return _launch(forms)
 
-    def _launch(self, variants: tuple[KernelVariant, ...]) -> plan.Launch:
-        names, args = [], list[plan.Variable | plan.Computed]()
-        for variant in variants:
-            name, own = self._write(variant)
-            names.append(name)
-            args += [_merit(variant), *own] if len(variants) > 1 else own
-        return plan.Launch(names[0], tuple(args), tuple(names[1:]))
-
-    def _write(self, variant: KernelVariant) -> tuple[str, list[plan.Variable | plan.Computed]]:
+    def _write(self, variant: KernelVariant) -> _Form:
         kernel, tile = variant.kernel, variant.tiling
         assert tile is not None
         scope = Scope(kernel, tile, self.target, variant.index_type)
@@ -199,7 +196,14 @@ class TritonEmitter(Emitter):
             repeatable=variant.is_repeatable,
             bytes_moved=bytes_moved,
         )
-        return name, scope.arguments
+        return _Form(name, _merit(variant), scope.arguments)
+
+
+def _launch(forms: Sequence[_Form]) -> plan.Launch:
+    """Returns the launch of the best of these kernels. One that has no alternative needs no merit."""
+    first, *others = forms
+    args = (arg for form in forms for arg in ([form.merit, *form.arguments] if others else form.arguments))
+    return plan.Launch(first.name, tuple(args), tuple(form.name for form in others))
 
 
 def _merit(variant: KernelVariant) -> plan.Computed:
