@@ -34,6 +34,12 @@ def verdicts(plan):
     return vendor_check.check(plan.kernels + plan.alternatives, plan.soc, cache)
 
 
+def may_be_single_buffered(kernel):
+    """Tells whether a tile is one whole row of a reduction, which gives up double buffering rather than read twice."""
+    is_one_row = not kernel.constants and all(step == 1 for _, step in kernel.grid)
+    return is_one_row and any(call in kernel.source for call in ("tl.sum(", "tl.reduce("))
+
+
 def assert_vendor_accepts(found):
     """Accepted, and with double buffering, which only a whole row may give up in order to be read once."""
     by_soc = {}
@@ -47,7 +53,7 @@ def assert_vendor_accepts(found):
         for kernel, verdict in zip(kernels, vendor_check.check(kernels, soc, python.parents[1] / "verdicts")):
             assert verdict.error is None, f"{verdict.error}\n{kernel.source}"
             problem = f"no room for double buffering with {kernel.constants}\n{kernel.source}"
-            assert verdict.double_buffered or vendor_check.may_be_single_buffered(kernel), problem
+            assert verdict.double_buffered or may_be_single_buffered(kernel), problem
 
 
 def assert_compiles_for_sm90(plan):

@@ -37,12 +37,6 @@ class Verdict(NamedTuple):
     buffer_bytes: int = 0  # of the unified buffer, as the compiler laid it out
 
 
-def may_be_single_buffered(kernel: Kernel) -> bool:
-    """Tells whether a tile is one whole row of a reduction, which gives up double buffering rather than read twice."""
-    is_one_row = not kernel.constants and all(step == 1 for _, step in kernel.grid)
-    return is_one_row and any(call in kernel.source for call in ("tl.sum(", "tl.reduce("))
-
-
 def find_python() -> Path | None:
     """Finds the Python of the vendor's environment: the one that `VARIABLE` names, or a `.venv-ascend` nearby."""
     if chosen := os.environ.get(VARIABLE):
