@@ -30,6 +30,7 @@ from npu_inductor.passes.fusion import (
     concatenations,
     epilogues,
     foreach,
+    frozen_weights,
     grouped_heads,
     inline,
     merge,
@@ -79,7 +80,7 @@ PORTABLE = [
     Pass("fuse_dequantisation", fuse_dequantisation, applies=reads_integers),
     Pass("align_matmuls", align_matmuls),
     Pass("fold_constants", fold_constants),
-    Pass("concatenate_weights", products.concatenate_weights),
+    Pass("concatenate_weights", frozen_weights.concatenate_weights),
     Pass("gather_updates", foreach.gather_updates),
     *_if_it_loops(Pass("propagate_copies", copies.propagate_copies), _DCE) * 2,  # a backward may flip twice
     *_INLINE,
