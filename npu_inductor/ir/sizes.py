@@ -87,6 +87,15 @@ def product(values: Iterable[Size]) -> Size:
     return normal(math.prod(values))
 
 
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def next_power_of_two(count: int) -> int:
+    """Gives the smallest power of two that is no less than a positive count."""
+    return 1 << (count - 1).bit_length()
+
+
 def contiguous_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
     """Returns dense strides, with the dims of `order` running from outermost to innermost."""
     strides: list[Size] = [1] * len(shape)

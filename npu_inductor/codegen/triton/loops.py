@@ -87,7 +87,8 @@ class LoopSchedule:
                 loads += [value for value in needed(kernel, sweep.roots) if isinstance(value, Load)]
         repeats = 2
         if isinstance(kernel, SummingKernel):
-            tiles = (-(-sz.hint(kernel.sizes[k]) // self.scope.tiling.extents.get(k, 1)) for k in range(kernel.outer))
+            extents = self.scope.tiling.extents
+            tiles = (sz.ceil_div(sz.hint(kernel.sizes[k]), extents.get(k, 1)) for k in range(kernel.outer))
             repeats = sz.hint(kernel.programs) + 2 * math.prod(tiles) * bool(self.looped)
         patterns = self.writer.memory.patterns
         stored = sum(patterns[one.access].footprint(kernel) * (repeats if one.combiner else 1) for one in kernel.stores)

@@ -27,7 +27,7 @@ def first_constants(kernel: Kernel, tile: Tiling, target: TritonTarget) -> Const
     reduces = any(isinstance(value, Reduce | Scan) for value in kernel.values)
     threads = math.prod(tile.extents.values()) // (_REDUCTION_LANES if reduces else _POINTWISE_LANES)
     warps = max(1, max(threads, tile.buffer_bytes // _THREAD_BYTES) // _WARP)
-    return constants | {WARPS: min(target.max_warps, 1 << (warps - 1).bit_length())}
+    return constants | {WARPS: min(target.max_warps, sz.next_power_of_two(warps))}
 
 
 def max_programs(kernel: Kernel, target: TritonTarget) -> int:

@@ -41,7 +41,7 @@ def split_keys(step: Attention, target: TritonTarget, cloner: BufferCloner) -> R
     rows = _row_axis(step)
     shape = _sizes(step)
     programs = math.prod(sz.hint(shape[axis]) for axis in (BATCH, HEAD, GROUP + QUERY - rows))
-    programs *= -(-sz.hint(shape[rows]) // _MOST_ROWS)
+    programs *= sz.ceil_div(sz.hint(shape[rows]), _MOST_ROWS)
     unit, costs = target.matrix_unit, target.costs
     parts = min(unit.cores // programs, sz.hint(shape[KEY]) // _LEAST_PART)
     if parts < 2 or step.causal:

@@ -148,4 +148,4 @@ def spanning(access: Access, sizes: Sequence[sz.Size], dims: Dims) -> Access:
 
 def power_of_two(size: sz.Size, least: int, most: int) -> int:
     """Gives the smallest power of two within the limits that covers a typical value of the size."""
-    return min(most, max(least, 1 << (max(sz.hint(size), 1) - 1).bit_length()))
+    return min(most, max(least, sz.next_power_of_two(max(sz.hint(size), 1))))

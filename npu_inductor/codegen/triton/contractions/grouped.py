@@ -69,7 +69,7 @@ class GroupedTemplate(Template):
         """Fits the tile to the rows of a typical group. Where their number varies, few get a tile of their own."""
         groups, rows = self.sizes[:2]
         sharing = groups if self.step.grouping is Grouping.ROWS else 1
-        typical = min(sz.hint(rows), -(-2 * sz.hint(rows) // sz.hint(sharing)))
+        typical = min(sz.hint(rows), sz.ceil_div(2 * sz.hint(rows), sz.hint(sharing)))
         if isinstance(rows, int):
             return [self._tiles(typical)]
         few = self._tiles(FEW_ROWS)._replace(serves=at_most(rows, sz.normal(FEW_ROWS * sharing)))

@@ -193,7 +193,7 @@ def choose_tile(kernels: Sequence[Kernel], rows: int, dtype: torch.dtype, target
 
     def busy() -> float:
         tiles = max(1, sum(sz.hint(_count(kernel, tile)) for kernel in kernels))
-        return tiles / (-(-tiles // unit.cores) * unit.cores)
+        return tiles / (sz.ceil_div(tiles, unit.cores) * unit.cores)
 
     while tile[ROWS] * tile[COLUMNS] * max(dots, results) * 4 > unit.result_bytes and shrink(COLUMNS, ROWS):
         pass

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from npu_inductor.codegen.triton.passes.access_patterns import AccessPattern, Transfer
 from npu_inductor.ir.kernel import Kernel
 from npu_inductor.ir.scalar_ops import BOOL, OPS
+from npu_inductor.ir.sizes import ceil_div
 from npu_inductor.ir.sweeps import is_taken_each_trip, needed, schedule
 from npu_inductor.ir.values import Checked, Const, Load, Op, Position, Reduce, Scan, Value
 from npu_inductor.targets.triton import TritonTarget
@@ -60,7 +61,7 @@ class BufferEstimate:
         total = _RESERVE
         for dims, width in self._layouts[key]:
             shape = [extents[axis] for axis in dims] or [1]
-            total += math.prod(shape[:-1]) * -(-shape[-1] // block) * block * width
+            total += math.prod(shape[:-1]) * ceil_div(shape[-1], block) * block * width
         return total
 
     def least_bytes(self, row: dict[int, int]) -> int:

@@ -128,7 +128,7 @@ def _as_member(step: Step, given: Resources, fixed: Mapping[sz.Size, int], targe
     is_small = (sz.is_static(points) and step.writes <= given & step.reads) or at_most(points, _SMALL)
     if not sz.hint(serves := all_of([variant.serves, is_small])):
         return None
-    tiles = math.prod(-(-sz.hint(size) // tile.extents.get(k, 1)) for k, size in enumerate(extents[: kernel.outer]))
+    tiles = math.prod(sz.ceil_div(sz.hint(extents[k]), tile.extents.get(k, 1)) for k in range(kernel.outer))
     return Member(step, variant, serves, max(tiles, target.cores) if sz.symbols(extents[: kernel.outer]) else tiles)
 
 

@@ -124,7 +124,7 @@ def times(kernel: Kernel, target: TritonTarget, tilings: Sequence[Tiling]) -> li
 
     def ceiling(count: Expr, step: int) -> Expr:
         if isinstance(count, int):
-            return -(-count // step)
+            return sz.ceil_div(count, step)
         return count if step == 1 else ("floordiv", ("add", count, step - 1), step)
 
     def trips(tiling: Tiling, axes: range) -> Expr:
@@ -235,8 +235,8 @@ class _Search:
 
     def _rounded(self, extent: int, step: int, up: bool) -> int:
         if self.target.powers_of_two:
-            return 1 << ((extent - 1).bit_length() if up else extent.bit_length() - 1)
-        return -(-extent // step) * step if up else extent // step * step
+            return sz.next_power_of_two(extent) if up else 1 << (extent.bit_length() - 1)
+        return sz.ceil_div(extent, step) * step if up else extent // step * step
 
     def _span(self, axis: int, step: int) -> int:
         size = self.sizes[axis]
@@ -275,13 +275,13 @@ class _Search:
             if axis < self.kernel.outer:
                 # As many tiles as cores, or a multiple of that, unless they would be tiny.
                 others = math.prod(self._trips(k, extents) for k in range(self.kernel.outer) if k != axis)
-                rounds = -(-trips * others // self.slots)
+                rounds = sz.ceil_div(trips * others, self.slots)
                 across = math.prod(extents.values()) // extents[axis]
                 in_order = math.prod(self.sizes[self.kernel.outer :]) if self.kernel.collides else 1
                 worthwhile = max(1, self.sizes[axis] * across * in_order * self.target.trips // SMALL_TILE)
                 trips = max(trips, min(rounds * self.slots // others, worthwhile))
             if trips > 1:
-                even = self._rounded(-(-self.sizes[axis] // trips), steps[axis], up=True)
+                even = self._rounded(sz.ceil_div(self.sizes[axis], trips), steps[axis], up=True)
                 extents[axis] = min(extents[axis], even)
         if 1 in extents.values():
             return None
@@ -289,7 +289,7 @@ class _Search:
         return Tiling(extents, whole, self.estimate.bytes(extents, whole))
 
     def _trips(self, axis: int, extents: dict[int, int]) -> int:
-        return -(-self.sizes[axis] // extents.get(axis, 1))
+        return sz.ceil_div(self.sizes[axis], extents.get(axis, 1))
 
     def rank(self, tiling: Tiling) -> tuple[int, float]:
         """Ranks by loops over elements and then by time. Very many trips of a tiny tile count as such loops."""
@@ -301,7 +301,7 @@ class _Search:
             loops = len(self.patterns) + 1
         elif tiles * inner > _MANY_TRIPS and math.prod(min(e, self.sizes[k]) for k, e in extents.items()) < 8:
             loops = len(self.patterns)
-        return loops, self.busy(tiling) * self.per_program + -(-tiles // self.slots) * inner * trip
+        return loops, self.busy(tiling) * self.per_program + sz.ceil_div(tiles, self.slots) * inner * trip
 
     def time(self, tiling: Tiling) -> float:
         spans = all(self.sizes[axis] <= tiling.extents[axis] for axis in tiling.whole)
