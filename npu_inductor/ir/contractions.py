@@ -99,7 +99,10 @@ def _bytes(view: View) -> int:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Contraction(Step):
-    """Nothing runs unless `when` holds, a scalar whose addresses have no axes. Only a generated step may have one."""
+    """Gives what matmul, convolution and attention share as steps.
+
+    Nothing runs unless `when` holds, a scalar whose addresses have no axes. Only a generated step may have one.
+    """
 
     origins: tuple[Origin, ...] = ()
     library: Call | None = None

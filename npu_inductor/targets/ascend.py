@@ -67,7 +67,10 @@ class AscendTarget(TritonTarget):
         return found is not None and needed is not None and found >= needed
 
     def fused_attention(self) -> FusedAttention:
-        """Goes by the torch_npu that is paired with this CANN. A plan with either op runs on every release."""
+        """Gives the op into which the device traces attention.
+
+        It goes by the torch_npu that is paired with this CANN. A plan with either op runs on every release.
+        """
         is_revised = self.cann is None or self.cann_at_least(ATTENTION_V3_CANN)
         if is_revised and not _FAMILY_950.fullmatch(self.soc):
             return FusedAttention("npu.npu_fusion_attention_v3.default", 6, is_revised)

@@ -100,7 +100,7 @@ class Caller:
 
 
 class BundleWriter(Caller):
-    """Its tiles may shrink, since any number of programs serves."""
+    """Writes the kernel that calls each member of a bundle. Tiles may shrink, as any number of programs serves."""
 
     def __init__(self, bundle: Bundle, target: TritonTarget, fault_code: Callable[[Fault], int]) -> None:
         super().__init__(target)

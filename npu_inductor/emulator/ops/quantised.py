@@ -69,7 +69,10 @@ def _unpacked(words: Tensor) -> Tensor:
 
 
 def _is_transposed(matrix: Tensor) -> bool:
-    """The vendor sees a transposition only of a whole tensor, and not of a part of its storage."""
+    """Tells whether the vendor takes a matrix for a transposed one.
+
+    The vendor sees a transposition only of a whole tensor, and not of a part of its storage.
+    """
     return matrix.stride() == (1, matrix.size(0)) and matrix.nbytes == matrix.untyped_storage().nbytes()
 
 

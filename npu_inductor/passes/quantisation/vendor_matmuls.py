@@ -57,13 +57,17 @@ class _Steps:
 
 
 def _is_within_limits(step: Matmul) -> bool:
-    """The ops take one matrix, and none that is empty. Only a size that is known can be held to the longest side."""
+    """Tells whether the vendor's ops take a product of these sizes.
+
+    The ops take one matrix, and none that is empty. Only a size that is known can be held to the longest side.
+    """
     (batch, rows, depth), columns = step.a.shape, step.out.shape[2]
     sides_fit = all(sizes.known_le(1, side) and sizes.known_le(side, _LONGEST) for side in (depth, columns))
     return batch == 1 and sizes.known_le(1, rows) and sides_fit
 
 
 def of_integers(step: Matmul, cloner: BufferCloner) -> list[Step] | None:
+    """Returns the steps that call the vendor's op for two int8 matrices, or None if it cannot serve."""
     right = step.b.select(0, 0)
     is_plain = right.is_contiguous or right.permute([1, 0]).is_contiguous
     if not (_is_within_limits(step) and is_plain and step.a.dtype == right.dtype == torch.int8):
@@ -74,7 +78,10 @@ def of_integers(step: Matmul, cloner: BufferCloner) -> list[Step] | None:
 
 
 def weight_only(step: Matmul, weight: Weight, words: Load, formula: Formula, cloner: BufferCloner) -> list[Step] | None:
-    """The op computes `(code + offset) * scale` in the type of x, so it takes the factors that this type holds."""
+    """Returns the steps that call the vendor's op for a quantised weight, or None if it cannot serve.
+
+    The op computes `(code + offset) * scale` in the type of x, so it takes the factors that this type holds.
+    """
     dtype, (depth, columns) = step.a.dtype, step.b.shape[1:]
     if dtype == F32 or not _is_within_limits(step) or not (matrix := _codes(step, weight, words, formula)):
         return None

@@ -47,7 +47,7 @@ class MatmulTemplate(Template):
         return self._kernels
 
     def tiles(self) -> list[Tiles]:
-        """Where the number of rows varies, few rows get a tile of their own."""
+        """Lists one tile, or two where the number of rows varies, the first of them for few rows."""
         rows = self._kernels[0].sizes[self._kernels[0].outer - 2]
         if isinstance(rows, int):
             return [self._tiles(rows)]

@@ -34,7 +34,10 @@ class _Statement(NamedTuple):
 
 
 class LoopWriter(Caller):
-    """With `stops`, a `While` ends once a fault is recorded, since the harmless value may keep it going for ever."""
+    """Writes a whole loop as a kernel that one program runs.
+
+    With `stops`, a `While` ends once a fault is recorded, since the harmless value may keep it going for ever.
+    """
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ _ONE_LANE = " + tl.arange(0, 1)"
 
 
 class TripScope(Scope):
-    """`trips` names the variable that holds the index of each loop around the kernel."""
+    """Scopes a kernel inside loops. `trips` names the variable that holds the index of each loop."""
 
     def __init__(self, variant: KernelVariant, target: TritonTarget, trips: Mapping[sz.Symbol, str]) -> None:
         assert variant.tiling is not None

@@ -26,7 +26,7 @@ Variants = dict[Step, list[KernelVariant]]  # of each kernel that stores somethi
 
 
 def loops_into_kernels(program: nodes.Program, context: Context) -> nodes.Program:
-    """Goes from the outside in, so that a kernel holds as much as it can."""
+    """Makes a `LoopKernel` of each loop that can be one, from the outside in, so that it holds as much as it can."""
     target = context.target
     if not (isinstance(target, TritonTarget) and wants_loop_kernels(context)):
         return program
@@ -68,7 +68,10 @@ def tiled(step: nodes.LoopKernel, target: TritonTarget) -> Variants:
 
 
 def _on_every_trip(condition: sz.Scalar, loops: Sequence[nodes.For]) -> sz.Scalar:
-    """The condition bounds magnitudes that are affine in the indices, so the first and the last trip decide."""
+    """Returns a condition that holds if this one does on every trip of these loops.
+
+    The condition bounds magnitudes that are affine in the indices, so the first and the last trip decide.
+    """
     if sz.is_static(condition):
         return condition
     ends = {loop.index: (0, loop.count - 1) for loop in loops if loop.index in condition.free_symbols}
@@ -76,7 +79,10 @@ def _on_every_trip(condition: sz.Scalar, loops: Sequence[nodes.For]) -> sz.Scala
 
 
 def _sees_its_stores(step: nodes.LoopKernel, target: TritonTarget) -> bool:
-    """Beside DMA, a loop over elements reads through a scalar cache, which the kernel's own stores pass by."""
+    """Tells whether each trip would load what the one before it stored.
+
+    Beside DMA, a loop over elements reads through a scalar cache, which the kernel's own stores pass by.
+    """
     variants = [variant for own in tiled(step, target).values() for variant in own]
     return bool(variants) and not any(
         pattern.transfer(variant.tiling.dims) is Transfer.ELEMENTS
