@@ -1,4 +1,4 @@
-"""The whole compiler between lowering and emission: the passes, in the order in which they run."""
+"""The whole compiler between lowering and emission: the passes of each stage, and last the stages in order."""
 
 from npu_inductor.codegen.cpp.weight_packing import pack_weights
 from npu_inductor.codegen.triton import passes as triton
@@ -64,23 +64,28 @@ _VERTICAL_MERGE = [Pass("vertical_fusion", merge.fuse_vertically), _DCE]
 _VERTICAL_FUSION = [*_INLINE, *_VERTICAL_MERGE]
 _HORIZONTAL_FUSION = [*_INLINE, Pass("horizontal_fusion", merge.fuse_horizontally), _DCE]
 
-# For every target. The IR interpreter can run the result of each.
-PORTABLE = [
+_CANONICALISE = [
     Pass("expand_switches", switches.expand_switches, optional=False),
     Pass("number_branches", simplify.number_branches, optional=False),
     Pass("choose_graphs", strategy.choose_graphs, optional=False),
     _DCE,
     Pass("update_in_place", update_in_place),
+]
+_SIMPLIFY_BRANCHES = [
     *_if_it_branches(Pass("share_predicates", simplify.share_predicates), _RESOLVE_KNOWN, _DCE),
     *_if_it_branches(Pass("merge_conds", simplify.merge_conds), _RESOLVE_KNOWN, _DCE),
     *_if_it_branches(Pass("hoist", hoist_sink.hoist), _DCE, Pass("sink", hoist_sink.sink)),
     *_if_it_branches(Pass("if_convert", if_convert.if_convert)),
+]
+_PREPARE_OPERANDS = [
     Pass("read_chosen_matrices", chosen_matrices.read_chosen_matrices),
     _DCE,
     Pass("fuse_dequantisation", fuse_dequantisation, applies=reads_integers),
     Pass("align_matmuls", align_matmuls),
     Pass("fold_constants", fold_constants),
     Pass("concatenate_weights", frozen_weights.concatenate_weights),
+]
+_FUSE_VERTICALLY = [
     Pass("gather_updates", foreach.gather_updates),
     *_if_it_loops(Pass("propagate_copies", copies.propagate_copies), _DCE) * 2,  # a backward may flip twice
     *_INLINE,
@@ -91,6 +96,8 @@ PORTABLE = [
     Pass("fuse_concatenations", concatenations.fuse_concatenations),
     Pass("hoist_invariants", loop_invariants.hoist_invariants),
     *_if_it_loops(Pass("reduce_products", one_core.reduce_products), *_VERTICAL_FUSION),
+]
+_SELECT_IMPLEMENTATIONS = [
     Pass("split_products", products.split_products),
     Pass("fuse_biases", biases.fuse_biases),
     Pass("drop_unused_statistics", drop_unused_statistics, optional=False),
@@ -98,21 +105,39 @@ PORTABLE = [
     Pass("time_against_library", time_against_library),
     Pass("select_implementations", select_implementations, optional=False),
     Pass("find_key_spans", find_key_spans),
+]
+_FUSE_HORIZONTALLY = [
     *_HORIZONTAL_FUSION,
     *_if_it_branches(Pass("absorb_neighbours", hoist_sink.absorb_neighbours), *_VERTICAL_FUSION, *_HORIZONTAL_FUSION),
     *_if_it_branches(Pass("merge_sides", if_convert.merge_sides)),
     *_if_it_loops(Pass("distribute_loops", distribution.distribute_loops)),
     Pass("share_updates", foreach.share_updates),
+]
+_CHOOSE_STRATEGIES = [
     *_if_it_loops(Pass("loops_into_kernels", loops_into_kernels)),
     *_if_it_branches(Pass("choose_strategies", strategy.choose_strategies, optional=False)),
     Pass("choose_loop_strategies", loop_strategy.choose_loop_strategies, optional=False),
     *_if_it_branches(Pass("fuse_negations", strategy.fuse_negations)),
     *_if_it_branches(Pass("use_out_variants", out_variants.use_out_variants)),
+]
+_PLAN_LAUNCHES = [
     Pass("splice_epilogues", epilogues.splice_epilogues),
     Pass("merge_products", products.merge_products),
     Pass("overlap_collectives", overlap_collectives, optional=False, applies=has_collectives),
     Pass("capture_if_launch_bound", capture_if_launch_bound),
     Pass("read_integers_from_memory", integer_arguments.read_integers_from_memory),
+]
+
+# For every target. The IR interpreter can run the result of each.
+PORTABLE = [
+    *_CANONICALISE,  # one form for branches, and updates in place
+    *_SIMPLIFY_BRANCHES,  # merging, code motion and if-conversion
+    *_PREPARE_OPERANDS,  # gathered, quantised, padded and constant matrices
+    *_FUSE_VERTICALLY,  # producers into their consumers
+    *_SELECT_IMPLEMENTATIONS,  # a generated contraction, or the library
+    *_FUSE_HORIZONTALLY,  # side by side, and across branches and loops
+    *_CHOOSE_STRATEGIES,  # how each branch and loop runs
+    *_PLAN_LAUNCHES,  # shared launches, collectives and device graphs
 ]
 # For the target's own routines, if it has any.
 LAYOUT = [Pass("pack_weights", pack_weights, optional=False)]
