@@ -1,7 +1,7 @@
 """Writes a loop that one program runs: a function for each kernel, and the branches and loops that call them."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from npu_inductor import plan
 from npu_inductor.codegen import templates
@@ -26,9 +26,9 @@ class _Scope(TripScope, PartScope):
 
 
 class _Statement(NamedTuple):
-    """A call, or a branch or a loop. The template has a form for each kind."""
+    """Holds a call, a branch or a loop. The template has a form for each kind."""
 
-    kind: str
+    kind: Literal["part", "counted", "loop", "branch"]
     head: str
     regions: tuple[list["_Statement"], ...] = ()
 
@@ -82,9 +82,9 @@ class LoopWriter(Caller):
             elif isinstance(step, nodes.While | nodes.If):
                 assert isinstance(step.predicate, View)
                 regions, each_region = zip(*(self._region(inner, indices) for inner in step.regions))
-                kind, total = ("loop", sum) if isinstance(step, nodes.While) else ("branch", max)
-                statements.append(_Statement(kind, self._flag(step.predicate.buffer.name), regions))
-                moved += total(each_region)
+                is_loop, flag = isinstance(step, nodes.While), self._flag(step.predicate.buffer.name)
+                statements.append(_Statement("loop" if is_loop else "branch", flag, regions))
+                moved += sum(each_region) if is_loop else max(each_region)
         return statements, moved
 
     def _flag(self, name: str, offset: sz.Size = 0) -> str:
