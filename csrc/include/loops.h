@@ -42,6 +42,12 @@ template <int Slots, bool Ragged, class Step> NPU_INLINE void sweep(i64 begin, i
   }
 }
 
+// As `sweep`, over at least one vector. The last step overlaps the one before, since a masked store can be slow.
+template <class Step> NPU_INLINE void sweep_overlapping(i64 begin, i64 end, Step step) {
+  for (i64 i = begin; i + W < end; i += W) step(i, Whole{}, 0);
+  step(end - W, Whole{}, 0);
+}
+
 // The positions of `count` vectors that follow each other.
 template <int Count> struct Steps {
   static constexpr int count = Count;

@@ -224,7 +224,7 @@ template <class S> NPU_INLINE void store(S* p, Vec<Value<S>> v, int n) {
 struct Shuffle {
   Vec<i32> places;        // from `first`
   Vec<bool> low, high;    // which of the two vectors' worth of elements from `first` on lie among those wanted
-  i64 first, span;
+  i64 first, span;  // a span of 0 stands for W elements in order
   simd::Lanes<i64> offsets;
 };
 
@@ -233,7 +233,8 @@ inline __attribute__((noinline)) Shuffle shuffle_of(const Vec<i64>& wanted, cons
   const Vec<i64> offsets = op_where(m, wanted, splat(lane(wanted, __builtin_ctz(lane_bits(m)))));
   const i64 first = fold_minimum(offsets), span = fold_maximum(offsets) - first + 1;
   const int low = span < W ? span : W, high = span < 2 * W ? span - low : W;
-  return {op_cast<i32>(op_sub(offsets, splat(first))), first_lanes(low), first_lanes(high), first, span,
+  const bool in_order = fold_and(op_eq(offsets, iota<i64>(first, 1)));
+  return {op_cast<i32>(op_sub(offsets, splat(first))), first_lanes(low), first_lanes(high), first, in_order ? 0 : span,
           simd::bits_as<simd::Lanes<i64>>(offsets)};
 }
 
@@ -258,6 +259,7 @@ template <class T> NPU_INLINE Vec<T> permute(Vec<T> v, Vec<i32> places) {
 
 template <class S> NPU_INLINE Vec<Value<S>> gather(const S* p, const Shuffle& s) {
   using namespace simd;
+  if (s.span == 0) return load(p + s.first);
 #ifdef NPU_AVX
   if constexpr (maskable<S> && sizeof(Value<S>) == 4) {
     if (__builtin_expect(s.span <= 2 * W, 1)) {

@@ -21,6 +21,7 @@ class ColumnGather(Form):
     nest: OuterLoops
     strip: int  # the most columns in one
     strips: str
+    overlaps: bool  # whether a row may end in a whole vector that repeats some columns
     tables: list[Declarator]
     tabulate: list[str]
     body: Body
@@ -51,7 +52,7 @@ def column_gather(builder: NestBuilder) -> Form | None:
         return None
 
     roots = [*tabulated, *(value for places in shuffles for value, _ in places.gathers)]
-    tables, tabulate, place = list[Declarator](), text.define(walk(roots)), "[u64({} - left) / W]"
+    tables, tabulate, place = list[Declarator](), text.define(walk(roots)), "[u64({} - left + W - 1) / W]"
 
     def table(kind: str, entry: str) -> str:
         tables.append(Declarator(kind, f"table{len(tables)}"))
@@ -66,7 +67,9 @@ def column_gather(builder: NestBuilder) -> Form | None:
     strip = max(_TABLE_BYTES // (8 * len(tables)) // 64 * 64, 256)
     strips = f"(({text.size(kernel.sizes[axis])} + {strip - 1}) / {strip})"
     body = builder.body(values, (), lambda step: step.stores(kernel.stores), interleaves=False)
-    return ColumnGather(nest._replace(units=f"{strips} * {nest.rows}"), strip, strips, tables, tabulate, body)
+    is_one_strip = sizes.known_le(builder.lanes, kernel.sizes[axis]) and sizes.known_le(kernel.sizes[axis], strip)
+    overlaps = is_one_strip and builder.loop(axis).ragged and kernel.writes.isdisjoint(kernel.reads)
+    return ColumnGather(nest._replace(units=f"{strips} * {nest.rows}"), strip, strips, overlaps, tables, tabulate, body)
 
 
 def with_short_rows_joined(kernel: Kernel, lanes: int) -> Kernel:
