@@ -1,6 +1,7 @@
 """What rewritten code calls. Dynamo traces these functions, and after a graph break they also run as they are."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ Names = tuple[str, ...]
 Block = Callable[..., State]
 Lazy = Callable[[], Any]
 UNSET = MaybeSet(DEAD, False)
+Slice = slice
 callee = calls.callee
 
 
@@ -71,7 +73,112 @@ def cast(kind: Callable[[Any], object], value: Any) -> object:
         return intrinsics.item(intrinsics.predicate(value))
     if (kind is int or kind is float) and isinstance(value, torch.Tensor) and is_traced(value):
         return kind(intrinsics.item(value if kind is int or value.is_floating_point() else value.long()))
-    return kind(value)
+    return kind(operand(value) if kind is int else value)
+
+
+def concrete(value: object, use: str) -> object:
+    """Ends the graph at a traced number, whose value Python needs."""
+    if is_dynamo_compiling():
+        intrinsics.require_value(value, use)
+    return value
+
+
+def operand(value: Any) -> Any:
+    """Makes a traced bool an integer for a comparison, since sympy holds that no bool equals a number."""
+    return intrinsics.item(intrinsics.predicate(value).long()) if type(value) is bool and is_traced(value) else value
+
+
+def is_bool(value: object, wanted: bool) -> object:
+    if type(value) is bool and is_dynamo_compiling():
+        return value if wanted else number(negated(value))
+    return value is wanted
+
+
+def compared_with_itself(value: Any, equal: bool) -> object:
+    """Stands for `x == x` or `x != x`, which sympy decides as if there were no NaN."""
+    if type(value) is float and is_traced(value):
+        return is_bool(_classify("isnan", value), not equal)
+    return value == value if equal else value != value
+
+
+def at(owner: Any, key: Any) -> Any:
+    owner, key = _located(owner, key)
+    return owner[key]
+
+
+class Place:
+    """Stands for `owner[key]` as the target of an assignment."""
+
+    def __init__(self, owner: Any, key: Any) -> None:
+        self.owner, self.key = _located(owner, key)
+
+    def __getitem__(self, _: int) -> Any:
+        return self.owner[self.key]
+
+    def __setitem__(self, _: int, value: object) -> None:
+        self.owner[self.key] = value
+
+
+def _located(owner: Any, key: Any) -> tuple[Any, Any]:
+    """Deals with the traced integers in a subscript, at most of which Dynamo fails."""
+    if not is_dynamo_compiling():
+        return owner, key
+    if not isinstance(owner, torch.Tensor):
+        return owner, concrete(key, "indexes a Python collection")
+    parts = key if type(key) is tuple else (key,)
+    taken = intrinsics.traced_indices(parts)
+    if not taken:
+        return owner, key
+    dims = [0 if part is None or part is ... or type(part) is bool else _width(part) for part in parts]
+    dims = [owner.dim() - sum(dims) if part is ... else width for part, width in zip(parts, dims)]
+    for k in reversed(taken):
+        owner = owner.select(sum(dims[:k]), number(parts[k]))
+    return owner, tuple([part for k, part in enumerate(parts) if k not in taken]) or ...
+
+
+def _width(index: object) -> int:
+    """Counts the dimensions that one part of a subscript takes."""
+    return index.dim() if isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8) else 1
+
+
+def contains(member: Any, collection: Any) -> object:
+    if is_dynamo_compiling() and isinstance(collection, torch.Tensor):
+        return number((collection == member).any())
+    is_hashed = type(collection) in (set, frozenset, dict)  # a tensor is hashed by its identity
+    if is_hashed and not isinstance(member, torch.Tensor) and is_traced(member):
+        return quantified(any, collection, lambda key: [member == key])
+    return member in collection
+
+
+def predicate(owner: Any, name: str) -> Any:
+    """Returns what to call for `owner.name`, if that reads a tensor into a Python bool, as `torch.allclose` does."""
+    if is_dynamo_compiling() and owner is math and name in ("isnan", "isinf", "isfinite"):
+        return functools.partial(_classify, name)
+    if is_dynamo_compiling() and name in _COMPARISONS and (owner is torch or isinstance(owner, torch.Tensor)):
+        return functools.partial(_COMPARISONS[name], *(() if owner is torch else (owner,)))
+    return callee(getattr(owner, name))
+
+
+def _classify(name: str, value: Any) -> object:
+    if not is_traced(value):
+        return getattr(math, name)(value)
+    held = value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=torch.float64)
+    return number(getattr(torch, name)(held))
+
+
+def _allclose(*args: Any, **kwargs: Any) -> object:
+    return number(torch.isclose(*args, **kwargs).all())
+
+
+def _equal(input: torch.Tensor, other: torch.Tensor) -> object:
+    return input.shape == other.shape and number((input == other).all())
+
+
+def _is_nonzero(input: torch.Tensor) -> object:
+    return cast(bool, input)
+
+
+_COMPARISONS: dict[str, Callable[..., object]] = {"allclose": _allclose, "equal": _equal, "is_nonzero": _is_nonzero}
 
 
 def read(value: object, name: str) -> object:
@@ -129,6 +236,45 @@ def both(first: object, rest: Lazy) -> object:
 
 def either(first: object, rest: Lazy) -> object:
     return select(first, lambda: True, lambda: truth(rest()), FLAG)
+
+
+def quantified(kind: Callable[[Any], object], items: Any, tests: Callable[[Any], list[object]] | None) -> object:
+    """Stands for `any` or `all`. `tests` lists what a generator expression yields for an item, which is one or none."""
+    if not (is_dynamo_compiling() and (kind is any or kind is all)):
+        return callee(kind)(items if tests is None else (test for given in items for test in tests(given)))
+    if tests is None and isinstance(items, torch.Tensor) and items.dim() == 1:
+        return number((items.any() if kind is any else items.all()).bool())
+    outcome: object = kind is all
+    for given in items:
+        outcome = (either if kind is any else both)(outcome, functools.partial(_tested, given, tests, kind is all))
+        if is_traced(outcome):
+            intrinsics.require_collections((items,))
+        elif truth(outcome) == (kind is any):
+            break
+    return number(outcome)
+
+
+def _tested(given: object, tests: Callable[[Any], list[object]] | None, default: bool) -> object:
+    return given if tests is None else [*tests(given), default][0]
+
+
+def chosen(options: Any, key: Any) -> Any:
+    """Returns what to call for `options[key]`. For a traced key that is a branch for each option, as in a switch."""
+    if type(options) in (list, tuple, torch.nn.ModuleList) and is_traced(key) and intrinsics.may_switch():
+        return functools.partial(_switch, [*options], intrinsics.index(key))
+    return callee(at(options, key))
+
+
+def _switch(options: list[Any], key: torch.Tensor, /, *args: object, **kwargs: object) -> object:
+    check((key >= -len(options)) & (key < len(options)), "IndexError: index out of range")
+
+    def among(start: int, stop: int) -> object:
+        if stop - start <= 1:
+            return callee(options[start])(*args, **kwargs)
+        middle = (start + stop) // 2
+        return select(key % len(options) < middle, lambda: among(start, middle), lambda: among(middle, stop))
+
+    return among(0, len(options))
 
 
 def proceeds(go: object) -> bool:
@@ -202,3 +348,4 @@ def _counted(span: Span, may_break: bool, trip: Block, names: Names, state: Stat
 
 
 tracing.inline_only(globals())
+tracing.inline_only({**vars(Place), "__name__": __name__})

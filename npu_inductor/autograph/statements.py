@@ -33,6 +33,7 @@ class _Context:
     functional: bool = False
     frozen: bool = False  # a `try` in a functional form, whose handlers must see each assignment at once
     always_live: Names = frozenset()
+    crossed: str = "a try or a match"  # what makes a jump stay Python's own
 
     def carried_by(self, jumps: frozenset[Jump]) -> Names:
         """Lists the added variables that these jumps assign."""
@@ -153,7 +154,7 @@ class _Function:
         if isinstance(place, ast.Attribute):
             key, target = expression(node, repr(place.attr)), f"_ag_owner.{place.attr}"
         else:
-            key, target = self.expressions.value(place.slice), "_ag_owner[_ag_key]"
+            key, target = self.expressions.value(place.slice), "_ag.Place(_ag_owner, _ag_key)[0]"
         text = f"_ag_owner, _ag_key = $owner, $key\n_ag_old = _ag_value = {target}\n_ag_value += $value\n"
         text += f"if not _ag.is_stored(_ag_owner, _ag_key, _ag_old, _ag_value):\n {target} = _ag_value"
         owner, value = self.expressions.value(place.value), self.expressions.value(node.value)
@@ -189,7 +190,7 @@ class _Function:
         if context.frozen:
             return "it is in a try or match statement, inside control flow on a tensor"
         if analysis.has_opaque_jumps(*nodes) or analysis.jumps(*nodes).difference(context.flags):
-            return "its break, continue or return crosses a try, a match, or a loop that stays Python"
+            return f"its break, continue or return crosses {context.crossed}"
         last = max((node.end_lineno or node.lineno for node in nodes), default=0)
         for name in sorted(analysis.assigns(*nodes)):
             if name in self.pinned or self.captured.get(name, last + 1) <= last:
@@ -246,7 +247,8 @@ class _Function:
         trips.orelse = []
         inner = dataclasses.replace(context, targets={**context.targets, ast.Break: live, ast.Continue: head})
         if why := self.obstacle([trips], context):
-            return [self.python_loop(node, why, live, context, dataclasses.replace(inner, flags={}))]
+            inner = dataclasses.replace(inner, flags={}, crossed=f"a loop that stays Python, since {why}")
+            return [self.python_loop(node, why, live, context, inner)]
 
         number, jumps = next(self.numbers), analysis.jumps(*node.body)
         broke, skipped = f"{FLAG}_broke{number}", f"{FLAG}_skipped{number}"

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import math
 import pickle
 
 import pytest
@@ -171,6 +172,68 @@ def counter_as_index(x):
     return out
 
 
+@case
+def counter_among_indices(x):
+    out = torch.zeros(2, 3, 4)
+    for t in range((x > 0).sum()):
+        out[:, t] = x[None, t]
+        out[..., t - 1] += out[0, :, t].cos()
+    return out
+
+
+@case
+def converges(x):
+    previous = None
+    for _ in range(30):
+        x = x * 0.5
+        if previous is not None and torch.allclose(x, previous, atol=1e-2):
+            break
+        previous = x
+    return x * 2 if x.sign().equal(torch.ones(3)) else x
+
+
+@case
+def any_all_and_in(x):
+    rows, top = [x, x - 1], x.argmax()
+    if any(row.sum() > 5 for row in rows) or all(x < 0.15):
+        x = x + 1
+    if all(x[k] > 0 for k in [top, top * 9] if k is top) and int(top) not in {0, 1}:
+        x = x * 2
+    if any(x[k] > -9 for k in (top, top + 9)):  # the second is never read
+        x = x - 3
+    return x, 1.0 in x
+
+
+@case
+def bools_as_numbers(x):
+    positive, large = (x.sum() > 0).item(), False
+    if x.max() > 2:
+        large = True
+    y = x * 2 if positive == 0 else x
+    return y.sin() if large is False else y, positive in (1, 2), positive > 0, positive is not True
+
+
+@case
+def not_a_number(x):
+    log = x.detach().log().sum()
+    value = log.item()
+    return x if math.isfinite(log) else -x, math.isnan(value), value != value
+
+
+@case
+def chosen_function(x):
+    steps = [torch.sin, lambda t: t * 2, torch.cos]
+    return steps[x.argmax().item() - 1](x) + steps[x.argmin()](x)
+
+
+@case
+def summed_results(x):
+    a, b = x.sin(), x.cos()
+    if x.sum() > 0:
+        a, b = a * b, b * 2
+    return a + b
+
+
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -226,7 +289,7 @@ def with_slow(*quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 
 
-@pytest.mark.parametrize("name", with_slow("tensor_bound", "layouts_and_views"))
+@pytest.mark.parametrize("name", with_slow("tensor_bound", "layouts_and_views", "summed_results"))
 def test_gradients(name):
     compiled = torch.compile(autograph(CASES[name]), backend=backend, fullgraph=True)
     for x in INPUTS:
@@ -295,6 +358,34 @@ def test_modules():
     assert not converted.eval().training and not model.training
 
 
+class SetsItself(nn.Linear):
+    """Takes its bias from the first batch, as ActNorm does."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        if self.calls.item() == 0:
+            self.bias.data.copy_(-x)
+            with torch.no_grad():
+                self.weight.mul_(2)
+        if x.sum() > 0:
+            self.calls.data.add_(1)
+        return super().forward(x)
+
+
+def test_a_side_sets_parameters():
+    model, graphs = SetsItself(), []
+    reference, compiled = copy.deepcopy(model), torch.compile(autograph(model), backend=counting(graphs, "aot_eager"))
+    for x in INPUTS:
+        for each in (compiled, reference):
+            each(x).square().sum().backward()
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+        torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
+    assert len(graphs) == 1
+
+
 def test_a_bound_method():
     method, x = Gate().eval().forward, torch.ones(2, 3)
     torch.testing.assert_close(torch.compile(autograph(method), backend="eager", fullgraph=True)(x), method(x))
@@ -312,3 +403,16 @@ def test_the_report_names_the_users_lines():
         report = npu_inductor.explain(autograph(if_elif_else), INPUTS[0], options=options)
         assert {branch.location for branch in report.branches} == {f"{__file__}:{first + k}" for k in (2, 4)}
         assert all(place.startswith(__file__) for kernel in report.kernels for place in kernel.locations)
+
+
+def test_a_scalar_argument_is_not_compiled_in():
+    def repeats(x, count):
+        for _ in range(count.item()):
+            x = x * 2
+        return x
+
+    graphs = []
+    compiled = torch.compile(autograph(repeats), backend=counting(graphs, "eager"))
+    for count in torch.arange(4):
+        torch.testing.assert_close(compiled(INPUTS[0], count), repeats(INPUTS[0], count))
+    assert len(graphs) == 1

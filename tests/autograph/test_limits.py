@@ -98,6 +98,18 @@ def catches(x):
     return x + 1
 
 
+def recurses(x):
+    return x if x.abs().sum() < 1 else recurses(x / 2)
+
+
+def skips_a_walrus(x):
+    return x * top if x.sum() > 0 and (top := x.max()) > 1 else x
+
+
+def filters(x):
+    return [row for row in (x, x + 2) if row.sum() > 0]
+
+
 exec("def no_source(x):\n    return x + 1 if x.sum() > 0 else x - 1", made := {})
 
 STAYS_PYTHON = {
@@ -112,6 +124,9 @@ STAYS_PYTHON = {
     endless_iterator: "iterator",
     late_binding: "nested function",
     catches: "try",
+    recurses: "recurses",
+    skips_a_walrus: ":=",
+    filters: "comprehension",
     made["no_source"]: "source",
 }
 
@@ -133,6 +148,32 @@ def test_it_stays_python(function):
     found = report.graph_breaks[0]
     assert STAYS_PYTHON[function] in found.reason.partition("autograph left it")[2]
     assert found.location.startswith(function.__code__.co_filename)
+
+
+def looks_up(x):
+    return ["cat", "dog"][x.argmax().item()]
+
+
+def tallies(x):
+    counts, top = [0, 0], x.argmax().item()
+    counts[top] += 1
+    return counts
+
+
+def pops(x):
+    return ["cat", "dog"].pop(x.argmax().item())
+
+
+def formats(x):
+    return f"{x.argmax().item()} at {x.max().item():.1f}", str(x.argmin().item())
+
+
+@pytest.mark.parametrize("function", [looks_up, tallies, pops, formats])
+def test_python_reads_a_number(function):
+    compiled = torch.compile(autograph(function), backend="eager")
+    with npu_inductor.record() as report:
+        assert [compiled(x) for x in INPUTS] == [function(x) for x in INPUTS]
+    assert report.graph_breaks[0].reason.startswith("A number that depends on a tensor")
 
 
 def test_one_graph_is_refused_with_the_cause():

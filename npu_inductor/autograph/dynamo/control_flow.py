@@ -67,6 +67,8 @@ def _call_cond(
         for b, own in sides
     ]
     outputs = subgraphs.call_op(tx, torch.ops.higher_order.cond, test, *graphs, tuple(operands))
+    if trains and coded.count(False) > 1:  # the backward refuses gradients that share memory, as those of `a + b` do
+        outputs = [output if code else emit(tx, "mul", output.as_proxy(), 1) for output, code in zip(outputs, coded)]
     return [
         emit(tx, gradients.decoded, output.as_proxy(), dtype) if code else output
         for output, dtype, code in zip(outputs, dtypes, coded)
@@ -256,7 +258,11 @@ def _finish(
         for carrier, output in zip(every, outputs)
     ]
     for key, result in zip(operands.updated, results[len(carriers) :]):
-        emit(tx, "copy_", operands.outer[key], result.as_proxy())
+        target, value = operands.outer[key], result.as_proxy()
+        if example(target).is_leaf and subgraphs.needs_gradient(target):  # a parameter, set without gradients
+            target = emit(tx, torch._C._autograd._get_data_attr, target).as_proxy()
+            value = emit(tx, "detach", value).as_proxy()
+        emit(tx, "copy_", target, value)
     return results[: len(carriers)]
 
 

@@ -5,7 +5,15 @@ import operator
 
 import torch
 from torch import fx
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, UserDefinedObjectVariable
+from torch._dynamo import exc
+from torch._dynamo.variables import (
+    ConstantVariable,
+    SliceVariable,
+    SymNodeVariable,
+    TensorVariable,
+    TupleVariable,
+    UserDefinedObjectVariable,
+)
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from npu_inductor.autograph import source
@@ -27,6 +35,30 @@ def is_traced(tx: Translator, value: Variable) -> bool:
     if (why := trace.decisions.refused.get(here)) and trace.entered:
         tracing.refuse(tx, here, why)
     return not why
+
+
+def _has_traced_number(tx: Translator, value: Variable) -> bool:
+    if isinstance(value, TupleVariable | SliceVariable):
+        return any(_has_traced_number(tx, tracing.realized(part)) for part in value.items)
+    return isinstance(value, SymNodeVariable) and bool(free_unbacked_symbols(value.sym_num))
+
+
+@intrinsic
+def traced_indices(tx: Translator, parts: Variable) -> tuple[int, ...]:
+    """Lists the places in a subscript of the traced integers, and of the tensors that torch reads as integers."""
+
+    def is_integer(part: Variable) -> bool:
+        if isinstance(part, TensorVariable):
+            return part.ndim == 0 and part.dtype in (torch.int64, torch.int32)
+        return isinstance(part, SymNodeVariable) and part.python_type() is int and _has_traced_number(tx, part)
+
+    return tuple(k for k, part in enumerate(parts.items) if is_integer(tracing.realized(part)))
+
+
+@intrinsic
+def require_value(tx: Translator, value: Variable, use: Variable) -> None:
+    if _has_traced_number(tx, value):
+        raise exc.Unsupported(f"A number that depends on a tensor {use.as_python_constant()}, so Python must read it.")
 
 
 @intrinsic
@@ -132,6 +164,14 @@ def may_roll(tx: Translator, trips: Variable) -> bool:
     if (why := tracing.current(tx).decisions.unrolled.get(here)) and trips.as_python_constant() > _MOST_UNROLLED:
         tracing.refuse(tx, here, why)
     return not why
+
+
+@intrinsic
+def may_switch(tx: Translator) -> bool:
+    """Unrolls a `for` around a traced choice of what to call, since its counter then makes the choice in Python."""
+    if any(optional for _, optional in tracing.current(tx).entered):
+        tracing.refuse(tx, tracing.location(tx), "it chooses what to call")
+    return True
 
 
 @intrinsic

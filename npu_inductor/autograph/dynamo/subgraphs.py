@@ -15,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import make_attr, speculate_subgraph
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -45,6 +46,8 @@ def emit(tx: Translator, target: Callable[..., object] | str, *args: object, **k
 
 def item(tx: Translator, tensor: fx.Proxy) -> Variable:
     allow_items(tx)
+    if (known := getattr(example(tensor), "item_memo", None)) is not None and not free_unbacked_symbols(known):
+        tensor = emit(tx, "clone", tensor).as_proxy()  # or Dynamo compiles again for each value of a scalar argument
     return emit(tx, "item", tensor)
 
 
@@ -133,6 +136,8 @@ def _updates(tracer: Any) -> dict[int, int]:
         if name in _RESHAPING and any(example(node.args[0]) is tensor for tensor in inputs):
             raise NotConvertible(f"it calls {name} on a tensor from outside")
         written |= {storage(example(tensor)) for tensor in _unversioned_writes(node) if tensor}
+        if node.target is torch._C._autograd._get_data_attr and example(node)._version:  # `.data` counts for itself
+            written.add(storage(example(node)))
     for node in tracer.graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and not node.users:
             if node.meta.get("example_value") is None and not _writes(node.target):

@@ -27,6 +27,7 @@ from npu_inductor.autograph.dynamo.aliasing import Aliases
 Translator = Any  # Dynamo's interpreter of one frame
 Variable = Any  # its stand-in for a value, whose classes differ from release to release
 _OWN_FRAME = re.compile(rf'  File "{re.escape(os.path.dirname(source.__file__))}.*\n(?:    .*\n)*')
+_PREAMBLE = r"^Encountered graph break when attempting to trace .*\n|Consider annotating your code .*?\(\)\. "
 # Why each statement stayed Python when it was last traced, by its location.
 refusals: dict[str, str] = {}
 
@@ -125,6 +126,8 @@ def attempt(tx: Translator, optional: bool = False) -> Iterator[None]:
         if getattr(error, "is_refusal", False):
             raise
         refuse(tx, here, _cause(error))
+    except RecursionError:
+        refuse(tx, here, "a tensor decides how deep it recurses")
     finally:
         trace.entered.pop()
     refusals.pop(here, None)
@@ -163,6 +166,7 @@ def _cause(error: Exception) -> str:
 
 def summary(message: str) -> str:
     """Shortens one of Dynamo's messages to its title and explanation."""
+    message = re.sub(_PREAMBLE, "", message.strip())
     if found := re.search(r"^(.*)\n\s*Explanation: (.*)", message, re.MULTILINE):
         return f"{found[1].strip().rstrip('.')}. {found[2].strip()}"
     return message.strip().partition("\n")[0]
