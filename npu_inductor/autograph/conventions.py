@@ -9,7 +9,7 @@ DEAD = "<dead variable>"  # the value of a variable that nothing will read
 
 
 class MaybeSet(NamedTuple):
-    """Holds a variable that only some paths assign."""
+    """Holds a variable that only some paths assign, or that is None on the others."""
 
     value: object
     is_set: object  # a bool, or a tensor

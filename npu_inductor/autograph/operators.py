@@ -190,6 +190,27 @@ def read(value: object, name: str) -> object:
     return value.value
 
 
+def optional(value: object) -> object:
+    return UNSET if value is None else value
+
+
+def unwrapped(value: Any) -> object:
+    """Reads a variable that a test has shown not to be None."""
+    if not isinstance(value, MaybeSet):
+        return value
+    return None if isinstance(value.value, str) and value.value == DEAD else value.value
+
+
+def is_none(value: Any) -> object:
+    return unwrapped(value) is None or (isinstance(value, MaybeSet) and number(negated(value.is_set)))
+
+
+def or_none(value: object, name: str) -> object:
+    why = f"`{name}` is None on some paths, and is read where no test has ruled that out"
+    held = unwrapped(value)
+    return held if held is None or not isinstance(value, MaybeSet) or stays_python(value.is_set, why) else None
+
+
 def check(test: object, failure: str) -> object:
     """Returns a Python test as it is. A traced one becomes a check in the graph, and counts as passed."""
     return intrinsics.check(test, failure) if is_traced(test) else test

@@ -12,7 +12,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
-from npu_inductor.autograph import analysis
+from npu_inductor.autograph import analysis, optionals
 from npu_inductor.autograph.analysis import Jump, Names
 from npu_inductor.autograph.conventions import DEAD, FLAG, OPERATORS, RESULT, NotConvertible
 from npu_inductor.autograph.expressions import Expressions, is_python_test
@@ -60,7 +60,7 @@ def rewrite(function: ast.FunctionDef, is_method: bool = False) -> ast.FunctionD
         if (name := ast.unparse(call.func)) in _NEEDS_ITS_FRAME or (name in ("vars", "dir") and not call.args):
             raise NotConvertible(f"its function calls {name}()")
     rewritten = copy.copy(function)
-    rewritten.body = _Function(function, is_method).body()
+    rewritten.body = _Function(optionals.rewrite(function), is_method).body()
     return rewritten
 
 

@@ -149,7 +149,7 @@ def _known_nonnegative(value: sympy.Expr) -> bool:
 def bounds(value: Size) -> tuple[float, float]:
     """Returns an interval that holds the value."""
     if is_static(value) or value.is_Number:
-        number = int(value) if value == int(value) else float(value)
+        number = int(value) if math.isfinite(value) and value == int(value) else float(value)
         return number, number
     if isinstance(value, Symbol):
         return value.lower, value.upper
@@ -166,6 +166,8 @@ def bounds(value: Size) -> tuple[float, float]:
     if name in ("min", "max"):
         pick = min if name == "min" else max
         return pick(low for low, _ in parts), pick(high for _, high in parts)
+    if name == "where":
+        return min(low for low, _ in parts[1:]), max(high for _, high in parts[1:])
     if name == "mod" and parts[1][0] > 0:
         return 0, parts[1][1] - 1
     if name == "floordiv" and parts[0][0] >= 0 and parts[1][0] > 0:

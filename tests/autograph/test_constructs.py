@@ -234,6 +234,31 @@ def summed_results(x):
     return a + b
 
 
+@case
+def none_until_found(x):
+    found, depth = None, None
+    for layer in (torch.sin, torch.exp):
+        x = layer(x)
+        if x.sum() > 2.9:
+            found, depth = x * 2, x.argmax()
+            break
+    if found is None:
+        found = -x
+    return found, depth + 1 if depth is not None else x.argmin()
+
+
+@case
+def none_in_the_first_trip(x):
+    previous = total = unused = None
+    while x.abs().max() > 0.15 and (previous is None or (x - previous).norm() > 0.3):
+        previous, x = x, x * 0.5
+        total = x if total is None else total + x
+        if x.dim() > 1:
+            unused = x
+    assert unused is None
+    return x if total is None else x * total
+
+
 Pair = collections.namedtuple("Pair", "low high")
 
 

@@ -110,6 +110,13 @@ def filters(x):
     return [row for row in (x, x + 2) if row.sum() > 0]
 
 
+def may_return_none(x):
+    found = None
+    if x.sum() > 0:
+        found = x * 2
+    return [each for each in (x, found) if each is not None]
+
+
 exec("def no_source(x):\n    return x + 1 if x.sum() > 0 else x - 1", made := {})
 
 STAYS_PYTHON = {
@@ -124,6 +131,7 @@ STAYS_PYTHON = {
     endless_iterator: "iterator",
     late_binding: "nested function",
     catches: "try",
+    may_return_none: "`found` is None on some paths",
     recurses: "recurses",
     skips_a_walrus: ":=",
     filters: "comprehension",

@@ -226,8 +226,9 @@ def _differentiable_loop(
 
 
 def _types(tx: Translator, names: Sequence[str], paths: Sequence[Sequence[Value]], in_loop: bool) -> list[Type]:
-    device, merged, seen = tracing.main_device(tx), tracing.current(tx).merged, set[int]()
-    return [Unifier(name, device, merged, in_loop, seen).unify(each) for name, *each in zip(names, *paths)]
+    device, trace, seen = tracing.main_device(tx), tracing.current(tx), set[int]()
+    unifiers = (Unifier(name, device, trace.merged, trace.narrow, in_loop, seen) for name in names)
+    return [unifier.unify(each) for unifier, *each in zip(unifiers, *paths)]
 
 
 def _carried(types: Sequence[Type], path: Sequence[Value]) -> list[tuple[Carrier, Leaf | None]]:

@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import make_attr, speculate_subgraph
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -48,7 +48,10 @@ def item(tx: Translator, tensor: fx.Proxy) -> Variable:
     allow_items(tx)
     if (known := getattr(example(tensor), "item_memo", None)) is not None and not free_unbacked_symbols(known):
         tensor = emit(tx, "clone", tensor).as_proxy()  # or Dynamo compiles again for each value of a scalar argument
-    return emit(tx, "item", tensor)
+    number = emit(tx, "item", tensor)
+    if isinstance(number, SymNodeVariable) and example(tensor).dtype in (torch.float32, torch.float16, torch.bfloat16):
+        current(tx).narrow.add(number.sym_num.node.expr)
+    return number
 
 
 def allow_items(tx: Translator) -> None:
@@ -187,7 +190,8 @@ class Operands:
             value = example(outer := self.outer[key])
             if dtype := _BOXED.get(type(value)):
                 device = main_device(self.tx)
-                device = torch.device("cpu") if dtype == torch.float64 and device.type == "npu" else device
+                if dtype == torch.float64:
+                    dtype, device = values.float_holder([value], device, current(self.tx).narrow)
                 outer = emit(self.tx, torch.scalar_tensor, outer, dtype=dtype, device=device).as_proxy()
             elif isinstance(value, torch.Tensor):
                 # A backward needs the operand as it was before the update.

@@ -1,7 +1,8 @@
 """Describes the values of variables on several paths, and finds one type for each that a graph can carry."""
 
+import ctypes
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -169,6 +170,19 @@ def same_shape(a: Sequence[int | torch.SymInt], b: Sequence[int | torch.SymInt])
     return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
 
 
+def float_holder(
+    numbers: Sequence[Any], device: torch.device, narrow: Collection[object]
+) -> tuple[torch.dtype, torch.device]:
+    """Chooses where a Python float goes. An npu has no float64, and the float must not lose its digits."""
+
+    def fits(number: Any) -> bool:
+        return number.node.expr in narrow if type(number) in _SYMBOLIC else ctypes.c_float(number).value == number
+
+    if device.type != "npu":
+        return torch.float64, device
+    return (torch.float32, device) if all(map(fits, numbers)) else (torch.float64, torch.device("cpu"))
+
+
 @dataclasses.dataclass
 class Unifier:
     """Finds the type of one variable."""
@@ -176,6 +190,7 @@ class Unifier:
     name: str
     device: torch.device  # for numbers
     merged: Sequence[Variable]  # the containers that `rebuild` has made
+    narrow: Collection[object]  # the symbols of floats that a float32 holds
     in_loop: bool = False  # then every tensor and number is carried, since the next trip may change it
     seen: set[int] = dataclasses.field(default_factory=set)
 
@@ -212,9 +227,10 @@ class Unifier:
         tensors = [value.example for value in values if _is_tensor(value)]
         widest = max((value.number for value in values if value.number), key=[*_NUMBERS].index, default=None)
         if widest and not tensors:
-            # An npu has no float64, and a Python float must not lose its digits.
-            device = torch.device("cpu") if widest is float and self.device.type == "npu" else self.device
-            return Carrier(self.name, _NUMBERS[widest], device, is_number=not self.name.startswith(FLAG))
+            dtype, device = _NUMBERS[widest], self.device
+            if widest is float:
+                dtype, device = float_holder([value.example for value in values], device, self.narrow)
+            return Carrier(self.name, dtype, device, is_number=not self.name.startswith(FLAG))
         first, needs_grad = tensors[0], any(tensor.requires_grad for tensor in tensors)
         may_resize = not (self.in_loop or torch.is_grad_enabled())
         for tensor in tensors:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from npu_inductor.codegen.triton.passes.legalize import legalize
@@ -16,7 +17,7 @@ from npu_inductor.ir.buffers import Buffer, Opaque, View
 from npu_inductor.ir.contractions import CHANNELS_LAST
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Origin, Store
-from npu_inductor.ir.scalar_ops import BOOL, F64, I64, STORAGE
+from npu_inductor.ir.scalar_ops import BOOL, F32, F64, I64, STORAGE
 from npu_inductor.ir.sizes import Scalar, Size, Symbol
 from npu_inductor.ir.steps import Effect
 from npu_inductor.ir.values import Access, Checked, Const, Fault, Load, Position, Value, cast, convert, op, where
@@ -25,7 +26,8 @@ from npu_inductor.targets.base import Target
 
 Gathers = Sequence[tuple[Value, Size]]
 _MIXER = 0x2545F4914F6CDD1D  # any odd number with well spread bits
-_DEVICE_SCALAR_OPS = ("add", "mul", "minimum", "maximum", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_DEVICE_SCALAR_OPS = ("add", "mul", "abs", "minimum", "maximum", *_COMPARISONS, "and", "or", "not")
 
 
 class Layout(NamedTuple):
@@ -217,11 +219,32 @@ class Loop:
         name = {"max": "maximum", "min": "minimum"}.get(name, name)
         args = [sizes.normal(arg) for arg in scalar.args]
         floating = any(sizes.kind(arg) is float for arg in args)
-        if name not in _DEVICE_SCALAR_OPS or (floating and not self.builder.target.has_fp64):
+        if name == "where" and not floating:
+            return where(self.read(args[0], BOOL), self.read(args[1], I64), self.read(args[2], I64))
+        divides = name in ("mod", "floordiv") and not floating and sizes.known_le(1, args[1])
+        if not (divides or name in _DEVICE_SCALAR_OPS):
             return None
+        if floating and not self.builder.target.has_fp64:
+            return self._compared_in_fp32(name, args) if name in _COMPARISONS else None
         dtype = BOOL if name in ("and", "or", "not") else F64 if floating else I64
         values = [self.read(arg, dtype) for arg in args]
         return op(name, *values) if len(values) == 1 else functools.reduce(lambda a, b: op(name, a, b), values)
+
+    def _compared_in_fp32(self, name: str, args: Sequence[Scalar]) -> Value | None:
+        """Compares floats from tensors, or one with a constant, with the outcome that fp64 would give."""
+        values = []
+        for arg, rounds_up in zip(args, (name in ("le", "gt"), name in ("lt", "ge"))):
+            if sizes.is_static(arg):
+                if (bound := _rounded_to_fp32(arg, rounds_up)) != arg and name in ("eq", "ne"):
+                    return Const(name == "ne", BOOL)
+                values.append(self.read(bound, F32))
+                continue
+            is_absolute = type(arg).__name__ == "abs"
+            source = self.builder.sources.get(arg.args[0] if is_absolute else arg)
+            if source is None or not source.dtype.is_floating_point:
+                return None
+            values.append(op("abs", self.read(source, F32)) if is_absolute else self.read(source, F32))
+        return op(name, *values)
 
     def position(self, *terms: tuple[int, Size], offset: Size = 0, dtype: torch.dtype = I64) -> Value:
         """Returns the sum of coordinates times factors, each given as (dim, factor)."""
@@ -248,6 +271,14 @@ class Loop:
         valid = (value >= 0) & (value < size)
         limit = f" for size {size}" if sizes.is_static(size) else ""
         return self.check(value, valid, 0, f"index out of range{limit}", is_index=True), valid
+
+
+def _rounded_to_fp32(value: float, up: bool) -> float:
+    nearest = convert(value, F32)
+    if nearest == value or (nearest > value) == up:
+        return nearest
+    with np.errstate(over="ignore"):
+        return float(np.nextafter(np.float32(nearest), np.float32(math.inf if up else -math.inf)))
 
 
 def _as_pairs(view: View) -> View:

@@ -162,7 +162,7 @@ class GraphLowering:
         if op in _IGNORED:
             return None
         if op is aten._assert_scalar.default:
-            if args[0] is not True:
+            if not _always_holds(args[0]):
                 self.b.steps.append(nodes.Assert(args[0], args[1], self.b.origin))
             return None
         if op is aten._local_scalar_dense.default and not isinstance(traced, complex):
@@ -197,6 +197,14 @@ def _launches(op: object, traced: object, steps: Sequence[nodes.Step]) -> bool:
     if isinstance(op, torch_api.OpOverload):
         return bool(steps) and not op.is_view and any(isinstance(part, torch.Tensor) for part in tensors.leaves(traced))
     return not higher_order_ops.find(op) and any(isinstance(step, nodes.Call) for step in steps)
+
+
+def _always_holds(condition: sizes.Scalar) -> bool:
+    """Tells an assertion that is not worth a sync, such as torch's that a bool lies between 0 and 1."""
+    name = type(condition).__name__
+    if sizes.is_static(condition) or name not in ("le", "ge") or float in map(sizes.kind, condition.args):
+        return condition is True
+    return sizes.known_le(*(condition.args if name == "le" else condition.args[::-1]))
 
 
 def _only_describes(op: object) -> bool:

@@ -7,12 +7,13 @@ import torch
 
 from npu_inductor.frontend.dynamo import torch_api
 from npu_inductor.frontend.lower import tensors
-from npu_inductor.frontend.lower.builder import Builder
+from npu_inductor.frontend.lower.builder import Builder, Gathers, Loop
 from npu_inductor.frontend.lower.symbols import SymbolScope
 from npu_inductor.frontend.lower.tensors import Application
 from npu_inductor.ir import nodes, sizes
 from npu_inductor.ir.buffers import View
 from npu_inductor.ir.sizes import Size, apply, normal
+from npu_inductor.ir.values import Value
 from npu_inductor.plan.reasons import Reason, Unsupported
 
 aten = torch.ops.aten
@@ -39,7 +40,12 @@ def lower(b: Builder, scope: SymbolScope, call: Application) -> object:
     op, args, kwargs, traced_base = call.op, call.args, call.kwargs, cast(torch.Tensor, call.traced_args[0])
     base = tensors.restride(b, scope, args[0], traced_base)
     if op is aten.select.int and not sizes.is_static(args[2]):
-        return selected(b, base, *args[1:])
+        if not is_gathered(b, base, *args[1:]):
+            return selected(b, base, *args[1:])
+        out = b.like(base.select(args[1] % base.rank, 0))
+        with b.loop(out.shape) as at:
+            at.store(out, at.load(*located(at, base, *args[1:])[:2]))
+        return out
     traced = cast(torch.Tensor, call.traced)
     if op is aten.slice.Tensor and any(map(scope.unbound, (*traced.shape, traced.storage_offset()))):
         view = sliced(base, *args[1:], **kwargs)
@@ -61,6 +67,22 @@ def lower(b: Builder, scope: SymbolScope, call: Application) -> object:
         return View(base.buffer, dtype, shape, strides, offset)
 
     return tensors.map_nest(place, traced)
+
+
+def is_gathered(b: Builder, base: View, dim: int, position: Size) -> bool:
+    """Tells whether a kernel is to find a selected row, since the host would have to wait for its position.
+
+    The row is then a copy, so this is for a side or a trip, whose results are never views.
+    """
+    is_on_device = b.target.launch_bound and not sizes.symbols([position]).isdisjoint(b.sources)
+    is_plain = b.is_usable(base) and not base.dtype.is_complex and sizes.known_le(1, base.shape[dim])
+    return is_on_device and is_plain and len(b.path) > 1
+
+
+def located(at: Loop, base: View, dim: int, position: Size) -> tuple[View, Gathers, Value]:
+    """Returns the view, gathers and validity that address a selected row."""
+    row, valid = at.index(at.read(position, torch.int64), base.shape[dim], wrap=True)
+    return base.select(dim % base.rank, 0), [(row, base.strides[dim])], valid
 
 
 def selected(b: Builder, base: View, dim: int, position: Size) -> View:

@@ -114,10 +114,16 @@ def slice_scatter(
 @lowering("select_scatter")
 def select_scatter(b: Builder, x: View | Scalar, source: View, dim: int, index: Size) -> View:
     out = b.copy(b.result(), x)
-    part = views.selected(b, out, dim, index)
+    is_gathered = views.is_gathered(b, out, dim, index)
+    part = views.selected(b, out, dim, 0 if is_gathered else index)
     if isinstance(x, View):
         _require_fill(part, source)
-    b.copy(part, source)
+    if is_gathered:
+        with b.loop(part.shape) as at:
+            view, gathers, valid = views.located(at, out, dim, index)
+            at.store(view, at.read(source, out.dtype), gathers, valid)
+    else:
+        b.copy(part, source)
     return out
 
 
