@@ -132,8 +132,17 @@ def _located(owner: Any, key: Any) -> tuple[Any, Any]:
     dims = [0 if part is None or part is ... or type(part) is bool else _width(part) for part in parts]
     dims = [owner.dim() - sum(dims) if part is ... else width for part, width in zip(parts, dims)]
     for k in reversed(taken):
-        owner = owner.select(sum(dims[:k]), number(parts[k]))
+        dim, index = sum(dims[:k]), number(parts[k])
+        owner = owner.select(dim, _unsigned(index, owner.size(dim)) if torch.is_grad_enabled() else index)
     return owner, tuple([part for k, part in enumerate(parts) if k not in taken]) or ...
+
+
+def _unsigned(index: int, size: int) -> Any:
+    """Makes an index plainly nonnegative, and keeps a bad one bad. Autograd can't update a row of unknown sign."""
+    if not is_traced(index) or size == 0:
+        return index
+    laps = index // size
+    return index % size + size * torch.sym_max(0, torch.sym_max(laps, -1 - laps))
 
 
 def _width(index: object) -> int:

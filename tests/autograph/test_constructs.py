@@ -177,7 +177,7 @@ def counter_among_indices(x):
     out = torch.zeros(2, 3, 4)
     for t in range((x > 0).sum()):
         out[:, t] = x[None, t]
-        out[..., t - 1] += out[0, :, t].cos()
+        out[..., t - 1] += out[0, :, t] * 0.5
     return out
 
 

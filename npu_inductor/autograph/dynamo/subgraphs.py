@@ -46,8 +46,12 @@ def emit(tx: Translator, target: Callable[..., object] | str, *args: object, **k
 
 def item(tx: Translator, tensor: fx.Proxy) -> Variable:
     allow_items(tx)
-    if (known := getattr(example(tensor), "item_memo", None)) is not None and not free_unbacked_symbols(known):
-        tensor = emit(tx, "clone", tensor).as_proxy()  # or Dynamo compiles again for each value of a scalar argument
+    known, read = getattr(example(tensor), "item_memo", None), current(tx).read
+    # Torch remembers a tensor's item. Dynamo would compile again for each value of a scalar argument, and a later trace
+    # would find one number where a block has made this one forget.
+    if id(example(tensor)) in read if known is None else not free_unbacked_symbols(known):
+        tensor = emit(tx, "clone", tensor).as_proxy()
+    read[id(example(tensor))] = example(tensor)
     number = emit(tx, "item", tensor)
     if isinstance(number, SymNodeVariable) and example(tensor).dtype in (torch.float32, torch.float16, torch.bfloat16):
         current(tx).narrow.add(number.sym_num.node.expr)

@@ -47,6 +47,7 @@ class Trace:
     decisions: Decisions
     aliases: Aliases = dataclasses.field(default_factory=Aliases)
     merged: list[Variable] = dataclasses.field(default_factory=list)  # containers made from the results of a statement
+    read: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)  # tensors whose `item()` has been taken
     narrow: set[object] = dataclasses.field(default_factory=set)  # the symbols of floats that a float32 holds exactly
     # For each block that is being traced, the attributes that it has set: their old values, and where.
     loans: list[dict[tuple[Variable, str], tuple[Variable, str]]] = dataclasses.field(default_factory=list)
