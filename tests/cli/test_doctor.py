@@ -132,6 +132,7 @@ def test_where_neither_torch_nor_triton_imports(source, detail, remedy, machine,
     assert found["triton"]["status"] == "problem" and "apt install g++" in found["compiler"]["detail"]
 
 
+@pytest.mark.slow
 def test_a_launch_that_crashes_is_a_finding(examine, monkeypatch, tmp_path):
     crash = "import ctypes\nfrom npu_inductor.runtime.triton import launcher\n"
     crash += "launcher.Launcher.build = lambda *args: ctypes.string_at(0)\n"

@@ -76,6 +76,7 @@ def test_the_command_names_a_missing_script():
     assert "there is no file absent.py" in child.stderr
 
 
+@pytest.mark.slow
 def test_it_installs_after_a_backward_has_run():
     child = python("-c", LATE_INSTALL)
     assert (child.returncode, child.stdout) == (0, "[3.0, 3.0]\n"), child.stderr

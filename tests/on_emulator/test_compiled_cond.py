@@ -334,6 +334,7 @@ def test_numerics_are_checked_in_every_kind_of_branch(stack):
     run(function, CALLS[2:4], rounds=1, check_numerics=True)
 
 
+@pytest.mark.slow
 def test_the_early_exit_example(capsys, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     monkeypatch.setattr(npu_inductor, "register", lambda: None, raising=False)

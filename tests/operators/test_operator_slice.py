@@ -64,6 +64,7 @@ def test_the_judge_sees_differences(spoil, complaint):
     assert complaint in judge.difference("clone", call, judge.observe(call, spoil), judge.observe(call, call.function))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_sweep_survives_a_dead_worker_and_resumes(tmp_path, monkeypatch):
     def fragile(name, *job):

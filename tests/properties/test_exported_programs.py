@@ -15,6 +15,7 @@ def test_on_ascend(seed):
     assert exported.check(seed, "ascend") == 4
 
 
+@pytest.mark.slow
 def test_on_the_host_under_address_sanitizer():
     library = subprocess.check_output([*toolchain.find_compiler(), "-print-file-name=libasan.so"], text=True)
     if not os.path.isabs(library):

@@ -95,6 +95,7 @@ def test_predicated_kernels_stand_in_a_box(page, tmp_path):
     assert page.locator(".branch .step", has_text="gt").count() == 0
 
 
+@pytest.mark.slow
 def test_twelve_layers_are_folded(page, tmp_path):
     def layers(x, weights):
         for weight in weights:
