@@ -199,6 +199,9 @@ class Expressions(ast.NodeTransformer):
                 return expression(node, "_ag.item($owner)", owner=owner)
             case ast.Call(func=ast.Name(id=name), args=[given], keywords=[]) if name in _CASTS:
                 return node if isinstance(given, ast.Starred) else expression(node, f"_ag.cast({name}, $x)", x=given)
+            case ast.Call(func=ast.Name(id="max" | "min" as name), args=[first, second], keywords=[]):
+                if not any(isinstance(given, ast.Starred) for given in node.args):
+                    return expression(node, f"_ag.extreme({name}, $first, $second)", first=first, second=second)
             case ast.Call(func=ast.Name(id=name)) if name in (*_PYTHON_TESTS, "super"):
                 return node
         node.func = expression(node, "_ag.callee($function)", function=node.func)

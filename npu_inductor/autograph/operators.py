@@ -153,10 +153,21 @@ def _width(index: object) -> int:
 def contains(member: Any, collection: Any) -> object:
     if is_dynamo_compiling() and isinstance(collection, torch.Tensor):
         return number((collection == member).any())
-    is_hashed = type(collection) in (set, frozenset, dict)  # a tensor is hashed by its identity
-    if is_hashed and not isinstance(member, torch.Tensor) and is_traced(member):
+    if type(collection) in (list, tuple) or isinstance(member, torch.Tensor) or not is_traced(member):
+        return member in collection
+    if type(collection) in (set, frozenset, dict):
         return quantified(any, collection, lambda key: [member == key])
-    return member in collection
+    if type(collection) is range and type(member) is int and collection.step == 1:
+        return and_(member >= collection.start, lambda: member < collection.stop)
+    return concrete(member, "is looked up in a Python collection") in collection
+
+
+def extreme(kind: Callable[..., object], first: Any, second: Any) -> object:
+    """Stands for `max` or `min` of two. Dynamo's own treat a traced NaN otherwise than Python's do."""
+    are_floats = (type(first), type(second)) in ((float, float), (float, int), (int, float))
+    if are_floats and (kind is max or kind is min) and (is_traced(first) or is_traced(second)):
+        return select(second > first if kind is max else second < first, lambda: second, lambda: first)
+    return callee(kind)(first, second)
 
 
 def predicate(owner: Any, name: str) -> Any:

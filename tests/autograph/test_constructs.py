@@ -201,7 +201,7 @@ def any_all_and_in(x):
         x = x * 2
     if any(x[k] > -9 for k in (top, top + 9)):  # the second is never read
         x = x - 3
-    return x, 1.0 in x
+    return x, 1.0 in x, int(top) in range(1, 3)
 
 
 @case
@@ -217,7 +217,7 @@ def bools_as_numbers(x):
 def not_a_number(x):
     log = x.detach().log().sum()
     value = log.item()
-    return x if math.isfinite(log) else -x, math.isnan(value), value != value
+    return x if math.isfinite(log) else -x, math.isnan(value), value != value, max(0.5, value), min(1.0, value)
 
 
 @case

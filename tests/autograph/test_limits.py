@@ -59,6 +59,12 @@ def updates_an_alias(x):
     return x + y
 
 
+def updates_an_alias_by_data(x):
+    y = x * 2 if x.sum() > 0 else x
+    y.data.add_(1)
+    return x + y
+
+
 def picks_a_list(x):
     left, right = [], []
     (left if x.sum() > 0 else right).append(1)
@@ -126,6 +132,7 @@ STAYS_PYTHON = {
     dtypes_differ: "float64",
     tensor_or_number: "Python number",
     updates_an_alias: "updated in place",
+    updates_an_alias_by_data: "updated in place",
     picks_a_list: "list",
     grows: "shape [4]",
     endless_iterator: "iterator",

@@ -80,12 +80,14 @@ class Aliases:
             location, name = self.numbers[place]
             return location, f"{name} is a tensor on one path and a Python number on another"
         outside = results | _storages(graph.find_nodes(op="placeholder")) if is_partial else set()
+        aside = graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr)
+        written = _storages(node for node in aside if node.meta["example_value"]._version)  # `.data` counts for itself
         for pair in self.pairs:
             places = [storage(tensor) for tensor in pair.tensors]
             if outside.issuperset(places):
                 return pair.location, f"{pair.name} may be another tensor, which code after a graph break could update"
             for tensor, version, other in zip(pair.tensors, pair.versions, reversed(places)):
-                if tensor._version != version and other in _visible_after(pair.since):
+                if (tensor._version != version or storage(tensor) in written) and other in _visible_after(pair.since):
                     return pair.location, f"{pair.name} may be another tensor, and one of the two is updated in place"
         return None
 
