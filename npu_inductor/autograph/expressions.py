@@ -155,9 +155,7 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        integers = [part for part in parts if not (isinstance(part, ast.Slice) and part is not node.slice)]
-        may_be_traced = analysis.reads(*integers) and not isinstance(node.ctx, ast.Del)
+        may_be_traced = analysis.reads(node.slice) and not isinstance(node.ctx, ast.Del)
         self.generic_visit(node)
         if not may_be_traced:
             return node

@@ -126,27 +126,35 @@ def _located(owner: Any, key: Any) -> tuple[Any, Any]:
     if not isinstance(owner, torch.Tensor):
         return owner, concrete(key, "indexes a Python collection")
     parts = key if type(key) is tuple else (key,)
-    taken = intrinsics.traced_indices(parts)
-    if not taken:
+    traced = intrinsics.traced_indices(parts)
+    if not traced:
         return owner, key
-    dims = [0 if part is None or part is ... or type(part) is bool else _width(part) for part in parts]
-    dims = [owner.dim() - sum(dims) if part is ... else width for part, width in zip(parts, dims)]
-    for k in reversed(taken):
-        dim, index = sum(dims[:k]), number(parts[k])
-        owner = owner.select(dim, _unsigned(index, owner.size(dim)) if torch.is_grad_enabled() else index)
-    return owner, tuple([part for k, part in enumerate(parts) if k not in taken]) or ...
+    dims = [_width(part) for part in parts]
+    dims = [owner.dim() - sum(dims) if type(part) is type(...) else width for part, width in zip(parts, dims)]
+    # Torch can't update or return a view whose place has an unknown sign, so each is made plainly nonnegative.
+    rest = [*parts]
+    for k in reversed(traced):
+        part, size = parts[k], owner.size(dim := sum(dims[:k]))
+        if type(part) is slice:
+            rest[k] = slice(_bound(part.start, size), _bound(part.stop, size), part.step)
+        else:
+            index = _wrapped(number(rest.pop(k)), size)
+            owner = owner.select(dim, torch.sym_max(0, torch.sym_max(index, -index * size)))  # a bad one stays bad
+    return owner, tuple(rest) if len(rest) > 0 else ...
 
 
-def _unsigned(index: int, size: int) -> Any:
-    """Makes an index plainly nonnegative, and keeps a bad one bad. Autograd can't update a row of unknown sign."""
-    if not is_traced(index) or size == 0:
-        return index
-    laps = index // size
-    return index % size + size * torch.sym_max(0, torch.sym_max(laps, -1 - laps))
+def _wrapped(index: Any, size: int) -> Any:
+    return index + size * torch.sym_min(1, torch.sym_max(0, -index))
+
+
+def _bound(bound: Any, size: int) -> Any:
+    return torch.sym_max(0, _wrapped(number(bound), size)) if is_traced(bound) else bound
 
 
 def _width(index: object) -> int:
     """Counts the dimensions that one part of a subscript takes."""
+    if type(index) in (type(None), type(...), bool):  # for `is`, Dynamo would want a slice's bounds
+        return 0
     return index.dim() if isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8) else 1
 
 

@@ -182,6 +182,18 @@ def counter_among_indices(x):
 
 
 @case
+def filled_part(x):
+    out = torch.zeros(2, 9)
+    for t in range(9):
+        x = x * 0.5
+        out[:, t] = x[:2]
+        if x.norm() < 0.3:
+            break
+    top = x.argmax()
+    return out[:, : t + 1], out[1, top - 1 :], out[:, top : -top - 1], out[:, top - 1]
+
+
+@case
 def converges(x):
     previous = None
     for _ in range(30):
@@ -321,7 +333,7 @@ def test_gradients(name):
         torch.testing.assert_close(gradient(compiled, x), gradient(CASES[name], x), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", with_slow("numbers_as_state", "cache_updates"))
+@pytest.mark.parametrize("name", with_slow("numbers_as_state", "cache_updates", "filled_part"))
 def test_artifacts(name, tmp_path):
     served = npu_inductor.load(npu_inductor.export(autograph(CASES[name]), (INPUTS[0],), tmp_path / "case.npuz"))
     for x in INPUTS:
@@ -333,6 +345,20 @@ def test_dynamic_sizes():
     compiled = torch.compile(autograph(set_on_one_side), backend=counting(graphs, "aot_eager"), dynamic=True)
     for x in (torch.ones(3, 4), -torch.ones(5, 2)):
         torch.testing.assert_close(compiled(x), set_on_one_side(x))
+    assert len(graphs) == 1
+
+
+def test_dynamic_sizes_in_subscripts():
+    def halves(x):
+        rows, half = x.shape[0], x.shape[1] // 2
+        y = x.clone()
+        y[rows - 1 :, :half] += x[0, -half:]
+        return y[..., half:], f"{x.dtype}", max(rows, half)
+
+    graphs = []
+    compiled = torch.compile(autograph(halves), backend=counting(graphs, "eager"), dynamic=True)
+    for x in (torch.randn(3, 4), torch.randn(5, 8), torch.randn(7, 6)):
+        torch.testing.assert_close(compiled(x)[::2], halves(x)[::2])
     assert len(graphs) == 1
 
 

@@ -45,9 +45,11 @@ def _has_traced_number(tx: Translator, value: Variable) -> bool:
 
 @intrinsic
 def traced_indices(tx: Translator, parts: Variable) -> tuple[int, ...]:
-    """Lists the places in a subscript of the traced integers, and of the tensors that torch reads as integers."""
+    """Lists the places in a subscript that hold a traced integer, or a tensor that torch reads as one."""
 
     def is_integer(part: Variable) -> bool:
+        if isinstance(part, SliceVariable):
+            return any(is_integer(tracing.realized(bound)) for bound in part.items[:2])
         if isinstance(part, TensorVariable):
             return part.ndim == 0 and part.dtype in (torch.int64, torch.int32)
         return isinstance(part, SymNodeVariable) and part.python_type() is int and _has_traced_number(tx, part)
