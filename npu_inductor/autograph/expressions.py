@@ -177,9 +177,9 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         match node:
-            case ast.Call(func=ast.Name(id="any" | "all" as name), args=[given], keywords=[]):
+            case ast.Call(func=ast.Name(id="any" | "all" as quantifier), args=[given], keywords=[]):
                 if not isinstance(given, ast.Starred):
-                    return self._quantified(node, name, given)
+                    return self._quantified(node, quantifier, given)
         self.generic_visit(node)
         match node:
             case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in _PREDICATES:
@@ -197,9 +197,9 @@ class Expressions(ast.NodeTransformer):
                 return expression(node, "_ag.item($owner)", owner=owner)
             case ast.Call(func=ast.Name(id=name), args=[given], keywords=[]) if name in _CASTS:
                 return node if isinstance(given, ast.Starred) else expression(node, f"_ag.cast({name}, $x)", x=given)
-            case ast.Call(func=ast.Name(id="max" | "min" as name), args=[first, second], keywords=[]):
+            case ast.Call(func=ast.Name(id="max" | "min" as pick), args=[first, second], keywords=[]):
                 if not any(isinstance(given, ast.Starred) for given in node.args):
-                    return expression(node, f"_ag.extreme({name}, $first, $second)", first=first, second=second)
+                    return expression(node, f"_ag.extreme({pick}, $first, $second)", first=first, second=second)
             case ast.Call(func=ast.Name(id=name)) if name in (*_PYTHON_TESTS, "super"):
                 return node
         node.func = expression(node, "_ag.callee($function)", function=node.func)

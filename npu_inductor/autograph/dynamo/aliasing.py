@@ -11,6 +11,8 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # what `.data` is in Dynamo's graph
+
 
 def storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
@@ -80,7 +82,7 @@ class Aliases:
             location, name = self.numbers[place]
             return location, f"{name} is a tensor on one path and a Python number on another"
         outside = results | _storages(graph.find_nodes(op="placeholder")) if is_partial else set()
-        aside = graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr)
+        aside = graph.find_nodes(op="call_function", target=DATA)
         written = _storages(node for node in aside if node.meta["example_value"]._version)  # `.data` counts for itself
         for pair in self.pairs:
             places = [storage(tensor) for tensor in pair.tensors]

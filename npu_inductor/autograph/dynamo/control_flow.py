@@ -16,7 +16,7 @@ from torch._dynamo.variables import TupleVariable
 
 from npu_inductor.autograph.conventions import FLAG, NotConvertible
 from npu_inductor.autograph.dynamo import gradients, subgraphs, tracing, values
-from npu_inductor.autograph.dynamo.aliasing import Copy, storage
+from npu_inductor.autograph.dynamo.aliasing import DATA, Copy, storage
 from npu_inductor.autograph.dynamo.subgraphs import Block, Builder, Operands, emit, example
 from npu_inductor.autograph.dynamo.tracing import Translator, Variable
 from npu_inductor.autograph.dynamo.values import Carrier, Fixed, Leaf, Type, Unifier, Value
@@ -261,7 +261,7 @@ def _finish(
     for key, result in zip(operands.updated, results[len(carriers) :]):
         target, value = operands.outer[key], result.as_proxy()
         if example(target).is_leaf and subgraphs.needs_gradient(target):  # a parameter, set without gradients
-            target = emit(tx, torch._C._autograd._get_data_attr, target).as_proxy()
+            target = emit(tx, DATA, target).as_proxy()
             value = emit(tx, "detach", value).as_proxy()
         emit(tx, "copy_", target, value)
     return results[: len(carriers)]

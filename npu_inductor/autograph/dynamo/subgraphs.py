@@ -21,7 +21,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from npu_inductor.autograph.conventions import NotConvertible
 from npu_inductor.autograph.dynamo import gradients, values
-from npu_inductor.autograph.dynamo.aliasing import storage
+from npu_inductor.autograph.dynamo.aliasing import DATA, storage
 from npu_inductor.autograph.dynamo.tracing import Translator, Variable, current, frames, main_device, realized
 from npu_inductor.autograph.dynamo.values import Carrier, Leaf, Value
 
@@ -143,7 +143,7 @@ def _updates(tracer: Any) -> dict[int, int]:
         if name in _RESHAPING and any(example(node.args[0]) is tensor for tensor in inputs):
             raise NotConvertible(f"it calls {name} on a tensor from outside")
         written |= {storage(example(tensor)) for tensor in _unversioned_writes(node) if tensor}
-        if node.target is torch._C._autograd._get_data_attr and example(node)._version:  # `.data` counts for itself
+        if node.target is DATA and example(node)._version:  # `.data` counts for itself
             written.add(storage(example(node)))
     for node in tracer.graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and not node.users:
