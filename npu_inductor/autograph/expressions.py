@@ -122,7 +122,7 @@ class Expressions(ast.NodeTransformer):
         """Rewrites the comparisons that Dynamo would decide wrongly, or not at all, for a traced number."""
         match left, kind, right:
             case _, ast.In() | ast.NotIn(), _ if not isinstance(getattr(left, "value", None), str):
-                text = "_ag.contains(_ag.operand($left), $right)"
+                text = "_ag.contains(_ag.operand($left), _ag.operand($right))"
             case _, ast.Is() | ast.IsNot(), ast.Constant(value=bool()):
                 text = "_ag.is_bool($left, $right)"
             case ast.Name(), ast.Eq() | ast.NotEq(), ast.Name() if ast.dump(left) == ast.dump(right):

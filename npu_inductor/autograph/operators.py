@@ -85,6 +85,8 @@ def concrete(value: object, use: str) -> object:
 
 def operand(value: Any) -> Any:
     """Makes a traced bool an integer for a comparison, since sympy holds that no bool equals a number."""
+    if type(value) in (list, tuple, dict):  # Dynamo would compare its items without their values
+        return concrete(value, "is compared inside a Python collection")
     return intrinsics.item(intrinsics.predicate(value).long()) if type(value) is bool and is_traced(value) else value
 
 

@@ -183,7 +183,12 @@ def formats(x):
     return f"{x.argmax().item()} at {x.max().item():.1f}", str(x.argmin().item())
 
 
-@pytest.mark.parametrize("function", [looks_up, tallies, pops, formats])
+def compares_collections(x):
+    positive = (x.sum() > 0).item()
+    return [positive, 1] == [1, 1], 0 in (positive, 2), {"is": (positive,)} != {"is": (1,)}
+
+
+@pytest.mark.parametrize("function", [looks_up, tallies, pops, formats, compares_collections])
 def test_python_reads_a_number(function):
     compiled = torch.compile(autograph(function), backend="eager")
     with npu_inductor.record() as report:

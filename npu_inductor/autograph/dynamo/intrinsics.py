@@ -8,6 +8,8 @@ from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.variables import (
     ConstantVariable,
+    ConstDictVariable,
+    ListVariable,
     SliceVariable,
     SymNodeVariable,
     TensorVariable,
@@ -38,8 +40,11 @@ def is_traced(tx: Translator, value: Variable) -> bool:
 
 
 def _has_traced_number(tx: Translator, value: Variable) -> bool:
-    if isinstance(value, TupleVariable | SliceVariable):
-        return any(_has_traced_number(tx, tracing.realized(part)) for part in value.items)
+    if not value.is_realized():  # an input, which a look would only add guards to
+        return False
+    if isinstance(value, TupleVariable | ListVariable | SliceVariable | ConstDictVariable):
+        parts = value.items.values() if isinstance(value, ConstDictVariable) else value.items
+        return any(_has_traced_number(tx, part) for part in parts)
     return isinstance(value, SymNodeVariable) and bool(free_unbacked_symbols(value.sym_num))
 
 
