@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from npu_inductor.frontend.lower.builder import Builder
+from npu_inductor.frontend.lowerings.stencils import is_stencil, stencil
 from npu_inductor.ir import index, sizes
 from npu_inductor.ir.buffers import Buffer, View
 from npu_inductor.ir.contractions import (
@@ -149,6 +150,9 @@ def _convolution(
         groups=groups,
         origins=call.origins,
     )
+    if b.target.has_routines and is_stencil(x, weight, stride, groups):
+        stencil(b, step.a, step.b, bias, step.out, step.padding, step.dilation)
+        return result
     # A backward reads the saved images with eager's strides, so in training each would be written twice.
     for_library = b.target.convolves_channels_last and x.rank == 4 and x.dtype != F64 and not b.trains
     if not (has_routine(step, b.target) or for_library):

@@ -93,6 +93,25 @@ def test_convolutions_keep_eagers_layout(target):
     assert not report.library_calls
 
 
+@pytest.mark.parametrize(
+    "function, shapes",
+    [
+        (lambda x, w, b: F.conv2d(x, w, b, padding=1, groups=5).relu(), [(2, 5, 3, 37), (5, 1, 3, 3), (5,)]),
+        (lambda x, w: F.conv2d(x[..., 1:], w, None, 1, (3, 0), (2, 3), 5), [(2, 5, 2, 21), (5, 1, 2, 4)]),
+        (lambda x, w, b: F.silu(F.conv1d(x, w, b, padding=3, groups=5)), [(2, 5, 19), (5, 1, 4), (5,)]),
+    ],
+    ids=["3x3", "dilated", "1-d"],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_small_depthwise_convolution_along_rows_is_one_kernel(function, shapes, dynamic):
+    x, *weights = map(randn, shapes)
+    for weight in weights:
+        torch._dynamo.mark_static(weight)
+    more = [(randn(3, *x.shape[1:-1], 13), *weights)] * dynamic
+    report = check(function, x, *weights, more=more, dynamic=dynamic, **CLOSE)
+    assert {len(plan.kernels) for plan in report.plans} == {1} and not report.library_calls
+
+
 def test_views_of_a_convolution_share_its_memory():
     check(lambda x, w: (y := F.conv2d(x, w), y[0], y.flatten(1)), randn(2, 4, 6, 6), randn(4, 4, 1, 1), **CLOSE)
 
