@@ -66,6 +66,11 @@ def own_entry(function: Callable[..., object]) -> Callable[..., object]:
     return scope["entry"]
 
 
+def unguarded(step: Step) -> object:
+    with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+        return step()
+
+
 def interleaved(steps: dict[str, Step], wait: Step, seconds: float, rewind: Step = lambda: None) -> dict[str, float]:
     """Times a call as the median over rounds, in each of which every contender runs a batch of calls."""
 
@@ -156,7 +161,7 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
                     raise
                 failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     if workload.family == "decode":  # to show what Dynamo's guards cost
-        steps[UNGUARDED] = torch.compiler.set_stance(skip_guard_eval_unsafe=True)(steps[OURS])
+        steps[UNGUARDED] = lambda: unguarded(steps[OURS])
     wait()
     release()
     take_turn()
