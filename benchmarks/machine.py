@@ -36,7 +36,6 @@ class Machine(TypedDict, total=False):
     torch: str
     flops: float
     bandwidth: float
-    reading: float  # the bandwidth with no writes
 
 
 def _best(work: Callable[[], object]) -> float:
@@ -83,5 +82,4 @@ def _describe_cpu() -> Machine:
         "torch": torch.__version__,
         "flops": 2 * toolchain.ISAS[isa].lanes * _CHAINS * _TRIPS * threads / seconds,
         "bandwidth": 2 * data.nbytes / _best(data.neg_),
-        "reading": data.nbytes / _best(data.sum),
     }

@@ -15,9 +15,10 @@ import npu_inductor
 from benchmarks import runtimes
 from benchmarks.runtimes import RUNTIMES, Step
 from benchmarks.workloads import Case, Workload
-from npu_inductor.runtime.host import native, recycling
+from npu_inductor.runtime.host import huge_pages, native, recycling
 
-OURS, OURS_TUNED, UNGUARDED = "ours", "ours tuned", "ours, no guards"
+OURS, OURS_TUNED = "ours", "ours tuned"
+UNGUARDED, READING = YARDSTICKS = "ours, no guards", "reading the bytes"
 
 
 class Result(TypedDict, total=False):
@@ -160,8 +161,10 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
                 if name in (OURS, OURS_TUNED):
                     raise
                 failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-    if workload.family == "decode":  # to show what Dynamo's guards cost
+    if workload.family == "decode":
         steps[UNGUARDED] = lambda: unguarded(steps[OURS])
+        # On a shared machine the bandwidth changes by the minute, so it is measured in the same rounds.
+        steps[READING] = huge_pages.advise(torch.empty(case.weight_bytes // 4)).fill_(1).sum
     wait()
     release()
     take_turn()

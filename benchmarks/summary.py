@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.machine import Machine
-from benchmarks.measure import OURS, OURS_TUNED, UNGUARDED, Result
+from benchmarks.measure import OURS, OURS_TUNED, READING, YARDSTICKS, Result
 from benchmarks.runtimes import RUNTIMES
 
 
@@ -12,7 +12,7 @@ def _fastest(result: Result) -> tuple[str, str]:
     """Names the fastest of our settings, and the fastest peer."""
     ranked = sorted(result["seconds"], key=result["seconds"].__getitem__)
     ours = [name for name in ranked if name in (OURS, OURS_TUNED)]
-    return ours[0], next(name for name in ranked if name not in (*ours, *RUNTIMES, UNGUARDED))
+    return ours[0], next(name for name in ranked if name not in (*ours, *RUNTIMES, *YARDSTICKS))
 
 
 def ratio(result: Result) -> float:
@@ -23,7 +23,7 @@ def ratio(result: Result) -> float:
 def _columns(family: str, machine: Machine) -> tuple[str, ...]:
     if "device" in machine:
         return "eager", "inductor", "inductor tuned", OURS, OURS_TUNED
-    others = {"models": (*RUNTIMES,), "decode": (UNGUARDED,)}
+    others = {"models": (*RUNTIMES,), "decode": YARDSTICKS}
     return "eager", "inductor", "inductor tuned", OURS, *others.get(family, ())
 
 
@@ -46,8 +46,8 @@ def row(result: Result, machine: Machine) -> str:
         *("fails" if name in result["failures"] else _time(times.get(name)) for name in columns),
     ]
     work, best = ("flops", "flops") if result["flops"] else ("bytes", "bandwidth")
-    best = "reading" if result["family"] == "decode" and "reading" in machine else best
-    cells += [f"{ratio(result):.2f}×", f"{result[work] / times[fastest[0]] / machine[best]:.0%} {best}"]
+    least = times.get(READING) or result[work] / machine[best]
+    cells += [f"{ratio(result):.2f}×", f"{least / times[fastest[0]]:.0%} {best}"]
     if "device" in machine:
         cells.append(" / ".join(_time(result.get("kernel_seconds", {}).get(name)) for name in fastest))
     else:
