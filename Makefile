@@ -5,7 +5,8 @@ ASCEND_PYTHON ?= $(firstword $(shell command -v python3.11 || true) $(PYTHON))
 JOBS ?= 2
 
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
+# The workers share the cores, so threads that wait must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 # A `-k` may match no test in one of the two runs, for which pytest exits with 5.
 MAY_MATCH_NONE = $(if $(filter -k%,$(PYTEST_FLAGS)),|| test $$? = 5)
 RUN := .venv/.installed-run

@@ -5,6 +5,7 @@ import re
 import sys
 
 from benchmarks.ascend_plans import matching, plans_of
+from benchmarks.device_workloads import DEVICE_WORKLOADS
 from npu_inductor.codegen.triton.ascend import vendor_check
 from npu_inductor.errors import Error
 from npu_inductor.plan import Kernel
@@ -27,8 +28,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ascend_sweep", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help='a regular expression on "family workload size"')
     parser.add_argument("--soc", nargs="+", default=["Ascend910B4", "Ascend910_9382"])
+    parser.add_argument("--accelerator", action="store_true", help="only the workloads of an accelerator's sizes")
     args = parser.parse_args()
-    if not (workloads := matching(args.pattern)):
+    workloads = [each for each in matching(args.pattern) if each in DEVICE_WORKLOADS or not args.accelerator]
+    if not workloads:
         parser.error(f"no workload matches {args.pattern!r}")
 
     print(

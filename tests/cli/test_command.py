@@ -146,6 +146,7 @@ def command(line, folder):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_on_the_emulator(files):
     code, data = command("doctor --emulate --json", files)
     found = {finding["subject"]: finding["detail"] for finding in data["findings"]}

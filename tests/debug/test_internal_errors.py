@@ -66,6 +66,7 @@ def test_each_stage(stage, monkeypatch, plant):
     assert (again.value.stage, again.value.op) == (stage, error.op)
 
 
+@pytest.mark.slow
 def test_a_backward_that_compiles_late_and_its_script_in_another_process(monkeypatch, tmp_path):
     def forward(x):
         return x.sin()

@@ -118,21 +118,16 @@ def small_t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
         small_gpt2,
-        pytest.param(small_t5, marks=pytest.mark.slow),
+        small_t5,
         pytest.param(
-            lambda: transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"),
-            marks=pytest.mark.slow,
-            id="distilgpt2",
+            lambda: transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), id="distilgpt2"
         ),
-        pytest.param(
-            lambda: transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small"),
-            marks=pytest.mark.slow,
-            id="t5-small",
-        ),
+        pytest.param(lambda: transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small"), id="t5-small"),
     ],
 )
 def test_greedy_generation(make):

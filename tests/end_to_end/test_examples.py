@@ -28,7 +28,7 @@ PAGES += ["docs/custom-ops.md", "docs/flex-attention.md"]
 PAGES += [pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in ("language-models", "quantisation")]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
-MARKS = {"generation_loop.py": pytest.mark.slow}
+MARKS = dict.fromkeys(("chat.py", "export_and_serve.py", "generation_loop.py"), pytest.mark.slow)
 # Each example also holds its own results against eager.
 PRINTS = {
     "chat.py": ["Compiled graphs: 1. Eager ops in them: 0."],

@@ -128,6 +128,7 @@ def test_branches_and_loops(exported, target):
     agree(run, control_flow, *calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["host", "ascend"])
 def test_attention_with_dynamic_sizes(exported, target):
     model = Block().eval()

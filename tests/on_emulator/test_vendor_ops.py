@@ -64,6 +64,7 @@ RECOMPUTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", RECOMPUTED)
 def test_attentions_backward_drops_the_forwards_weights(stack, how):
     """With an identity for values the result is the dropped weights, and the values' gradient their transpose."""

@@ -63,6 +63,7 @@ def check_checkpointed_model(name, device):
     assert len(report.plans) == 2, "a graph break would hide the checkpoints from the compiler"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_checkpointed_transformer_has_eagers_gradients(name):
     check_checkpointed_model(name, "cpu")

@@ -98,6 +98,7 @@ def test_elections_side_by_side_share_their_launches(launched):
     assert len(launched) == 3
 
 
+@pytest.mark.slow
 def test_a_call_with_few_writes_gains_no_launch(launched):
     calls = [(randn(rows, 8), randint(0, rows, n), randn(n, 8)) for rows, n in [(5, 3), (9, 70), (4, 20)]]
     run(put, *calls, target="cuda", dynamic=True, rtol=0, atol=0)

@@ -9,6 +9,7 @@ from support.harness import TARGETS, check
 from torch import randn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shuffle, target",
     [(F.pixel_shuffle, "ascend"), (F.pixel_shuffle, "host"), (F.pixel_unshuffle, "host"), (F.channel_shuffle, "host")],
@@ -36,6 +37,7 @@ def test_searches(target):
     check(search, *calls[0], more=calls[1:], target=target, dynamic=True, graphs=1)
 
 
+@pytest.mark.slow
 def test_a_search_that_needs_every_stage():
     calls = [(torch.randint(-9, size + 9, (50,)).int(), torch.arange(size).int()) for size in (9, 2**23 + 5)]
     check(torch.bucketize, *calls[0], more=calls[1:], dynamic=True, graphs=1)

@@ -50,7 +50,14 @@ def norms(x):
     )
 
 
-@pytest.mark.parametrize("target, dynamic", [("host", False), *((target, True) for target in TARGETS)])
+# The vendor's compiler takes a minute over the many forms of these norms with dynamic sizes.
+@pytest.mark.parametrize(
+    "target, dynamic",
+    [
+        *((target, False) for target in ("host", "ascend")),
+        *(pytest.param(target, True, marks=[pytest.mark.slow] * (target == "ascend")) for target in TARGETS),
+    ],
+)
 def test_the_norm_of_a_flat_row_is_zero(target, dynamic):
     torch._dynamo.reset()
     compiled = compile_for(norms, target, dynamic=dynamic)

@@ -54,6 +54,7 @@ def test_grouped_heads_are_not_repeated(attention, repeat, batch, queries, kv_he
     assert largest_result(report) <= batch * 6 * queries * 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["written out", pytest.param("fused", marks=slow)])
 def test_computed_heads_are_computed_once(attention):
     def function(q, k, v):
