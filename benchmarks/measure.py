@@ -17,8 +17,7 @@ from benchmarks.runtimes import RUNTIMES, Step
 from benchmarks.workloads import Case, Workload
 from npu_inductor.runtime.host import huge_pages, native, recycling
 
-OURS, OURS_TUNED = "ours", "ours tuned"
-UNGUARDED, READING = YARDSTICKS = "ours, no guards", "reading the bytes"
+OURS, OURS_TUNED, READING = "ours", "ours tuned", "reading the bytes"
 
 
 class Result(TypedDict, total=False):
@@ -65,11 +64,6 @@ def own_entry(function: Callable[..., object]) -> Callable[..., object]:
     scope = {"function": function, "__name__": __name__}
     exec("def entry(*args): return function(*args)", scope)
     return scope["entry"]
-
-
-def unguarded(step: Step) -> object:
-    with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
-        return step()
 
 
 def interleaved(steps: dict[str, Step], wait: Step, seconds: float, rewind: Step = lambda: None) -> dict[str, float]:
@@ -162,7 +156,6 @@ def measure(workload: Workload, device: str, seconds: float, peers: bool, take_t
                     raise
                 failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     if workload.family == "decode":
-        steps[UNGUARDED] = lambda: unguarded(steps[OURS])
         # On a shared machine the bandwidth changes by the minute, so it is measured in the same rounds.
         steps[READING] = huge_pages.advise(torch.empty(case.weight_bytes // 4)).fill_(1).sum
     wait()

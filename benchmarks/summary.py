@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.machine import Machine
-from benchmarks.measure import OURS, OURS_TUNED, READING, YARDSTICKS, Result
+from benchmarks.measure import OURS, OURS_TUNED, READING, Result
 from benchmarks.runtimes import RUNTIMES
 
 
@@ -12,7 +12,7 @@ def _fastest(result: Result) -> tuple[str, str]:
     """Names the fastest of our settings, and the fastest peer."""
     ranked = sorted(result["seconds"], key=result["seconds"].__getitem__)
     ours = [name for name in ranked if name in (OURS, OURS_TUNED)]
-    return ours[0], next(name for name in ranked if name not in (*ours, *RUNTIMES, *YARDSTICKS))
+    return ours[0], next(name for name in ranked if name not in (*ours, *RUNTIMES, READING))
 
 
 def ratio(result: Result) -> float:
@@ -23,7 +23,7 @@ def ratio(result: Result) -> float:
 def _columns(family: str, machine: Machine) -> tuple[str, ...]:
     if "device" in machine:
         return "eager", "inductor", "inductor tuned", OURS, OURS_TUNED
-    others = {"models": (*RUNTIMES,), "decode": YARDSTICKS}
+    others = {"models": (*RUNTIMES,), "decode": (READING,)}
     return "eager", "inductor", "inductor tuned", OURS, *others.get(family, ())
 
 
