@@ -82,7 +82,7 @@ Type = Carrier | Fixed | Group | None
 
 
 def _split(value: Any, fields: Any) -> tuple[type, tuple[object, ...] | None, tuple[object, ...]]:
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):  # Dynamo traces this, and on torch 2.9 knows no `|` of types
         return type(value), None, tuple(value)
     keys = tuple(value.keys()) if isinstance(value, dict) else fields
     return type(value), keys, tuple([value[key] if isinstance(value, dict) else getattr(value, key) for key in keys])
