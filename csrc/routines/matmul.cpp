@@ -41,13 +41,10 @@ inline void split_pairs(f32* to, const Right& from, i64 words, i64 strips) {
   }
 }
 
-template <class T> constexpr bool kIsBF16 = false;
-template <> constexpr bool kIsBF16<bf16> = true;
-
 // c[strips * 16] = a b, for one fp32 row and a packed panel that is read once. Strips past the last repeat it.
 template <class T>
 NPU_OUTLINE void multiply_row(const f32* a, const T* b, i64 strip_bytes, i64 depth, i64 strips, f32* c, bool add) {
-  constexpr bool kPairs = kIsBF16<T>;
+  constexpr bool kPairs = simd::same<T, bf16>;
   constexpr i64 kLine = kPairs ? 64 : kStrip * sizeof(T), kAhead = 3072;  // bytes
   constexpr int kVectors = kPanelStrips * kStripVectors, kSets = kVectors > 4 ? 1 : 2;
   Floats sums[kSets][kVectors] = {};

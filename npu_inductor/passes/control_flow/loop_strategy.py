@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import replace
 
 from npu_inductor.ir import dependence, nodes
-from npu_inductor.ir.buffers import Buffer, View
-from npu_inductor.ir.contractions import Lambda
+from npu_inductor.ir.buffers import View
+from npu_inductor.ir.contractions import IDENTITY
 from npu_inductor.ir.index import Index
 from npu_inductor.ir.kernel import Kernel, Store
 from npu_inductor.ir.nodes import Call, For, If, Program, While
@@ -16,7 +16,7 @@ from npu_inductor.ir.rewriting import BufferCloner
 from npu_inductor.ir.scalar_ops import BOOL
 from npu_inductor.ir.steps import Region, Resource, Step, all_steps
 from npu_inductor.ir.strategies import Decision, InCapture, Strategy, Why
-from npu_inductor.ir.values import Access, Const, Parameter
+from npu_inductor.ir.values import Access, Const
 from npu_inductor.passes import Context
 from npu_inductor.passes.control_flow.capturability import why_not_capturable
 from npu_inductor.passes.control_flow.strategy import is_harmless, predicated, record_decisions, why_it_needs_the_host
@@ -24,8 +24,6 @@ from npu_inductor.passes.cost_model import work_of
 from npu_inductor.plan.steps import TRIPS_PER_REPLAY
 from npu_inductor.targets.base import Nodes, Target
 from npu_inductor.targets.costs import Kind
-
-_COPY = Lambda(Parameter(0, BOOL))
 
 
 def choose_loop_strategies(program: Program, context: Context) -> Program:
@@ -35,7 +33,7 @@ def choose_loop_strategies(program: Program, context: Context) -> Program:
     dissolved: dict[tuple[int, ...], Decision] = {}
 
     def new_flag() -> View:
-        return Buffer(next(cloner.names), BOOL, (), (), context.target.device).whole
+        return cloner.dense(BOOL, (), context.target.device)
 
     def choose(loop: Step) -> Region:
         if not isinstance(loop, While | For):
@@ -58,7 +56,7 @@ def choose_loop_strategies(program: Program, context: Context) -> Program:
         # A call's result is at a new address on each trip, and a trip that is skipped leaves it undefined.
         if any(isinstance(step, Call) and predicate.buffer in step.writes for step in all_steps(loop.test)):
             result, predicate = predicate, new_flag()
-            loop = replace(loop, test=(*loop.test, _COPY.over(result, predicate, loop.origins)), predicate=predicate)
+            loop = replace(loop, test=(*loop.test, IDENTITY.over(result, predicate, loop.origins)), predicate=predicate)
         if decision.why is not Why.PREDICATED_TRIPS:
             return (loop,)
         if _test_may_repeat(loop, predicate, uses):
@@ -67,7 +65,7 @@ def choose_loop_strategies(program: Program, context: Context) -> Program:
         active = new_flag()
         start = Store(Access(active.buffer, BOOL, Index.constant(0, 0)), Const(True, BOOL))
         test, body = (predicated(region, active, True) for region in loop.regions)
-        latch = _COPY.over(predicate, active, loop.origins)
+        latch = IDENTITY.over(predicate, active, loop.origins)
         return Kernel((), 0, (start,), loop.origins), replace(loop, test=test, body=(latch, *body))
 
     if not any(isinstance(step, nodes.LoopStep) for step in all_steps(program.steps)):

@@ -1,7 +1,7 @@
 """Turns each switch into nested two-way branches, which is what conditional nodes and predicated kernels offer."""
 
 from npu_inductor.ir import sizes
-from npu_inductor.ir.buffers import Buffer, View
+from npu_inductor.ir.buffers import View
 from npu_inductor.ir.contractions import Lambda
 from npu_inductor.ir.nodes import If, Program, Switch
 from npu_inductor.ir.rewriting import BufferCloner
@@ -21,7 +21,7 @@ def expand_switches(program: Program, context: Context) -> Program:
         for case in reversed(range(len(step.regions) - 1)):
             predicate: View | sizes.Scalar
             if isinstance(selector, View):
-                predicate = Buffer(next(cloner.names), BOOL, (), (), selector.buffer.device).whole
+                predicate = cloner.dense(BOOL, (), selector.buffer.device)
                 is_case = Lambda(Parameter(0, STORAGE[selector.dtype][0]) <= case)
                 tests.append(is_case.over(selector, predicate, step.origins))
             else:
